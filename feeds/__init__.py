@@ -1,0 +1,1 @@
+"""What producers touch: the NATS receiver, the durable tier and the decoders."""

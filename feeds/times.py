@@ -1,0 +1,94 @@
+"""Every spelling of a time, to nanoseconds since 1970."""
+
+from typing import Any
+
+import numpy as np
+
+from feeds.numbers import digit, read_decimal, scaled, whole_digits
+from feeds.rows import BAD_TIME, NO_OFFSET, TOO_NEW, TOO_OLD
+from lanes.kernel import Bytes, inline, step
+from lanes.units import DAY, SECOND
+
+_DASH, _PLUS, _COLON, _DOT, _COMMA, _SPACE, _T, _Z = b"-+:., tz"
+_LOWER_CASE = 0x20
+_MONTH_DAYS = np.array([0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31])
+_DAYS_BEFORE = np.cumsum(_MONTH_DAYS)
+_YEARS = (1800, 2200)
+EARLIEST_NS = -62_091 * DAY
+
+
+@step
+def epoch_ns(digits: Any, power: int, negative: bool, to_microsecond: bool) -> tuple[int, int]:
+    """Give an epoch time in the unit that its size implies, and a fault."""
+    size = whole_digits(digits, power)
+    shift = power + (9 if size <= 11 else 6 if size <= 14 else 3 if size <= 17 else 0)
+    time_ns = scaled(digits, shift)[0]
+    if time_ns < 0:
+        return 0, TOO_OLD if negative else TOO_NEW
+    if to_microsecond and power < 0 and size <= 17:
+        time_ns = scaled(digits, shift - 3)[0] * 1_000
+    return -time_ns if negative else time_ns, 0
+
+
+@inline
+def _part(text: Bytes, at: int, end: int, separator: int, width: int) -> tuple[int, int]:
+    """Read a number of fixed width after an optional separator. Give -1 and stay if there is none."""
+    start, value = at + (at < end and text[at] == separator), 0
+    for i in range(start, start + width):
+        if digit(text, i, end) < 0:
+            return -1, at
+        value = value * 10 + digit(text, i, end)
+    return value, start + width
+
+
+@step
+def _iso_ns(text: Bytes, start: int, end: int) -> tuple[int, int]:
+    year, at = _part(text, start, end, _PLUS, 4)
+    month, at = _part(text, at, end, _DASH, 2)
+    day, at = _part(text, at, end, _DASH, 2)
+    leap = year % 4 == 0 and (year % 100 != 0 or year % 400 == 0)
+    if year < 0 or not 1 <= month <= 12 or not 1 <= day <= _MONTH_DAYS[month] + (leap and month == 2):
+        return 0, BAD_TIME
+    if at == end:
+        return 0, NO_OFFSET
+    hour, at = _part(text, at + 1, end, _COLON, 2) if text[at] | _LOWER_CASE in (_T, _SPACE) else (-1, at)
+    minute, at = _part(text, at, end, _COLON, 2)
+    second, at = _part(text, at, end, _COLON, 2)
+    if not (0 <= hour < 24 and 0 <= minute < 60 and second <= 60):
+        return 0, BAD_TIME
+    fraction_ns, unit_ns = 0, SECOND
+    if second >= 0 and at < end and text[at] in (_DOT, _COMMA) and digit(text, at + 1, end) >= 0:
+        at += 1
+        while digit(text, at, end) >= 0:
+            unit_ns //= 10
+            fraction_ns += digit(text, at, end) * unit_ns
+            at += 1
+    at += at < end and text[at] == _SPACE
+    if at == end:
+        return 0, NO_OFFSET
+    offset = 0
+    if text[at] in (_PLUS, _DASH):
+        sign = 1 if text[at] == _PLUS else -1
+        hours, at = _part(text, at + 1, end, _COLON, 2)
+        minutes, at = _part(text, at, end, _COLON, 2)
+        if not 0 <= hours < 24 or minutes > 59:
+            return 0, BAD_TIME
+        offset = sign * (hours * 60 + max(minutes, 0))
+    elif text[at] | _LOWER_CASE == _Z:
+        at += 1
+    if at != end:
+        return 0, BAD_TIME
+    if not _YEARS[0] <= year <= _YEARS[1]:
+        return 0, TOO_OLD if year < _YEARS[0] else TOO_NEW
+    leap_days = (year - 1) // 4 - (year - 1) // 100 + (year - 1) // 400 - 477 + (leap and month > 2)
+    days = (year - 1970) * 365 + leap_days + _DAYS_BEFORE[month - 1] + day - 1
+    return days * DAY + ((hour * 60 + minute - offset) * 60 + max(second, 0)) * SECOND + fraction_ns, 0
+
+
+@step
+def text_ns(text: Bytes, start: int, end: int) -> tuple[int, int]:
+    """Read an epoch time or ISO 8601 with an offset. Give the time and a fault."""
+    digits, power, negative, _, number_end = read_decimal(text, start, end)
+    if number_end == end > start:
+        return epoch_ns(digits, power, negative, False)
+    return _iso_ns(text, start, end)

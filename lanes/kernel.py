@@ -1,0 +1,97 @@
+"""Compiled loops over arrays, and the byte-level steps that they share."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, cast
+
+import numba
+import numpy as np
+from numba.core import caching, config
+from numpy.typing import NDArray
+
+type Bytes = NDArray[np.uint8]
+type Bools = NDArray[np.bool_]
+type Int32s = NDArray[np.int32]
+type Int64s = NDArray[np.int64]
+type Records = NDArray[Any]
+
+_ROOT = Path(__file__).parent.parent
+_OWN_IMPORT = re.compile(rb"^from (lanes|feeds|live|store)\.(\w+) import", re.MULTILINE)
+
+
+@functools.cache
+def _digest(path: Path) -> bytes:
+    source = path.read_bytes()
+    imported = (_ROOT / package.decode() / f"{name.decode()}.py" for package, name in _OWN_IMPORT.findall(source))
+    return hashlib.sha256(source + b"".join(map(_digest, imported))).digest()
+
+
+class _StampsImportsToo:
+    """Numba watches only a kernel's own file, and would keep old code for what it calls in another."""
+
+    _py_file: str
+
+    def get_source_stamp(self) -> bytes:
+        return _digest(Path(self._py_file))
+
+
+class GivenCache(_StampsImportsToo, caching.UserProvidedCacheLocator): ...
+
+
+class InTreeCache(_StampsImportsToo, caching.InTreeCacheLocator): ...
+
+
+class UserCache(_StampsImportsToo, caching.UserWideCacheLocator): ...
+
+
+vars(config)["CACHE_LOCATOR_CLASSES"] = ",".join(f"{__name__}.{c}" for c in ("GivenCache", "InTreeCache", "UserCache"))
+# Kernels never allocate, so they run without numba's reference counts, which cost two atomic steps for each argument.
+_compile = functools.partial(cast(Any, numba).njit, nogil=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
+
+
+def kernel[F: Callable[..., Any]](function: F) -> F:
+    """Compile a loop that Python calls. It runs without the GIL and is cached on disk."""
+    return cast(F, _compile(cache=True)(function))
+
+
+def step[F: Callable[..., Any]](function: F) -> F:
+    """Compile a function that only kernels call."""
+    return cast(F, _compile(no_cpython_wrapper=True)(function))
+
+
+def inline[F: Callable[..., Any]](function: F) -> F:
+    """Compile a small step into each of its callers."""
+    return cast(F, _compile(no_cpython_wrapper=True, forceinline=True)(function))
+
+
+def constant(text: bytes) -> Bytes:
+    """View bytes as an array that a kernel can read."""
+    return np.frombuffer(text, np.uint8)
+
+
+@inline
+def mix(state: Any, word: Any) -> Any:
+    """Fold a 64-bit word into a hash."""
+    mixed = (np.uint64(state) ^ np.uint64(word)) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+    return mixed ^ (mixed >> np.uint64(32))
+
+
+@inline
+def copy_bytes(source: Bytes, start: int, end: int, target: Bytes, at: int) -> int:
+    """Copy source[start:end] to target[at:], and return where it ends there."""
+    for i in range(end - start):
+        target[np.uint64(at + i)] = source[np.uint64(start + i)]
+    return at + end - start
+
+
+@inline
+def same_bytes(left: Bytes, start: int, end: int, right: Bytes, at: int) -> bool:
+    """Tell whether right[at:] starts with left[start:end]."""
+    differs = 0
+    for i in range(end - start):
+        differs |= left[np.uint64(start + i)] ^ right[np.uint64(at + i)]
+    return differs == 0

@@ -1,0 +1,97 @@
+"""Gaps, rejects and warnings that wait to be written to the store."""
+
+import secrets
+import threading
+from collections import deque
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from lanes.tick import Reject
+from lanes.units import SECOND
+
+# Past this many unwritten gaps, further ones widen a single gap over all sources.
+GAPS_MAX = 10_000
+REJECTS_MAX = 50_000
+REJECT_BYTES_MAX = 64 << 20
+EVENTS_MAX = 1_000
+# Losses this close together are one gap.
+_JOIN_NS = SECOND
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """A span, end excluded, in which ticks are or may be missing. None means all sources or symbols, or no count."""
+
+    from_ns: int
+    to_ns: int
+    reason: str
+    source: str | None = None
+    symbol: str | None = None
+    count: int | None = None
+    id: int = field(default_factory=lambda: secrets.randbits(63), compare=False)
+
+    def widened(self, other: Gap) -> Gap:
+        count = None if self.count is None or other.count is None else self.count + other.count
+        return replace(self, from_ns=min(self.from_ns, other.from_ns), to_ns=max(self.to_ns, other.to_ns), count=count)
+
+
+class Event(NamedTuple):
+    time_ns: int
+    level: str
+    message: str
+
+
+class Notes:
+    """Any thread may add; the keeper writes them and then says so. A gap that grows keeps its id."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._unwritten: dict[int, Gap] = {}
+        self._latest: dict[tuple[str, str | None, str | None], Gap] = {}
+        self._rejects: deque[Reject] = deque()
+        self._reject_bytes = 0
+        self.events: deque[Event] = deque(maxlen=EVENTS_MAX)
+
+    def add_gap(self, gap: Gap, *, exact: bool = False) -> None:
+        """Record a gap. Unless it is `exact`, it extends the last one of its kind if the two touch."""
+        with self._lock:
+            crowded = len(self._unwritten) >= GAPS_MAX
+            if crowded:
+                gap = replace(gap, source=None, symbol=None)
+            key = (gap.reason, gap.source, gap.symbol)
+            if latest := self._latest.pop(key, None):
+                touches = gap.from_ns - _JOIN_NS <= latest.to_ns and latest.from_ns <= gap.to_ns + _JOIN_NS
+                if crowded or (touches and not exact):
+                    gap = latest.widened(gap)
+            self._latest[key] = self._unwritten[gap.id] = gap
+            if len(self._latest) > GAPS_MAX:
+                del self._latest[next(iter(self._latest))]
+
+    def gaps(self) -> list[Gap]:
+        with self._lock:
+            return list(self._unwritten.values())
+
+    @property
+    def has_room_for_rejects(self) -> bool:
+        return len(self._rejects) < REJECTS_MAX and self._reject_bytes < REJECT_BYTES_MAX
+
+    def add_reject(self, reject: Reject) -> None:
+        with self._lock:
+            if self.has_room_for_rejects:
+                self._rejects.append(reject)
+                self._reject_bytes += len(reject.body)
+            else:
+                self.add_gap(Gap(reject.arrival, reject.arrival + 1, "rejects_full", reject.source, count=1))
+
+    def rejects(self) -> list[Reject]:
+        with self._lock:
+            return list(self._rejects)
+
+    def written(self, gaps: list[Gap], rejects: list[Reject]) -> None:
+        """Forget what `gaps` and `rejects` returned, except for a gap that has grown since."""
+        with self._lock:
+            for gap in gaps:
+                if self._unwritten.get(gap.id) is gap:
+                    del self._unwritten[gap.id]
+            for _ in rejects:
+                self._reject_bytes -= len(self._rejects.popleft().body)

@@ -1,0 +1,57 @@
+"""The one definition of a tick's columns, and of a tick that could not be read."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lanes.kernel import Records
+from lanes.units import SECOND
+
+type Ticks = Records
+
+# The float columns. NaN means absent.
+VALUES = ("price", "size", "bid", "ask", "bid_size", "ask_size", "total_volume")
+PRICE, SIZE, BID, ASK, BID_SIZE, ASK_SIZE, TOTAL_VOLUME = range(len(VALUES))
+VALUE_COUNT = len(VALUES)
+SIDES = (None, "buy", "sell")
+NO_SIDE, BUY, SELL = range(len(SIDES))
+# An absent seq is the least one, so it sorts first.
+NO_SEQ = -(1 << 63)
+NEVER = -(1 << 63)
+LATEST = (1 << 63) - 1
+# A clock may run this far ahead of ours before its stamps stop being trusted.
+SKEW_MAX_NS = SECOND
+
+# `slot` is the row of the series and point in this process's SeriesTable.
+TICK = np.dtype(
+    [
+        ("time", "<i8"),
+        ("arrival", "<i8"),
+        ("seq", "<i8"),
+        ("values", "<f8", VALUE_COUNT),
+        ("slot", "<i4"),
+        ("side", "<i4"),
+    ]
+)
+
+
+def blank_ticks(count: int) -> Ticks:
+    """Make ticks in which everything is absent."""
+    ticks = np.zeros(count, TICK)
+    ticks["seq"] = NO_SEQ
+    ticks["values"] = np.nan
+    return ticks
+
+
+def join(parts: list[Ticks]) -> Ticks:
+    """Concatenate as raw bytes, which is many times faster than numpy's field-by-field copy."""
+    return parts[0] if len(parts) == 1 else np.concatenate([part.view(np.uint8) for part in parts]).view(TICK)
+
+
+class Reject(NamedTuple):
+    """A message or tick that could not be read or stored."""
+
+    arrival: int
+    source: str
+    reason: str
+    body: bytes

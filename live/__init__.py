@@ -1,0 +1,1 @@
+"""What consumers touch: live subjects and HTTP."""
