@@ -49,7 +49,9 @@ def _set_integers(ticks: Ticks, rows: Records, field: int, present: Bools, value
 
 
 @kernel
-def _set_texts(ticks: Ticks, rows: Records, field: int, present: Bools, ends: Int64s, text: Bytes, scratch: Bytes) -> None:
+def _set_texts(
+    ticks: Ticks, rows: Records, field: int, present: Bools, ends: Int64s, text: Bytes, scratch: Bytes
+) -> None:
     for i in range(len(ticks)):
         if present[i]:
             blame(rows[i], set_text(ticks[i], field, text, ends[i], ends[i + 1], scratch), field)

@@ -64,7 +64,9 @@ def _check(
         if np.isnan(tick["values"][PRICE]) and not has_side(tick, BID, BID_SIZE) and not has_side(tick, ASK, ASK_SIZE):
             blame(row, NO_VALUE, 0)
         blame(row, TOO_NEW * (tick["time"] > arrival_ns + DAY) + TOO_OLD * (tick["time"] < EARLIEST_NS), TIME)
-        tick["slot"] = NO_SLOT if row["fault"] else find_slot(index, slots, text, seed, keys, row["key"], row["key_end"])
+        tick["slot"] = (
+            NO_SLOT if row["fault"] else find_slot(index, slots, text, seed, keys, row["key"], row["key_end"])
+        )
         unsettled += tick["slot"] == NO_SLOT
     return unsettled
 
@@ -103,11 +105,16 @@ class Decoder:
         return self._finish(count, end, now_ns, lambda message: _source(data, messages[message]), body)
 
     def _decode_arrow(self, data: Bytes, messages: Records, index: int, time_ns: int, now_ns: int) -> Decoded:
-        source, payload = _source(data, messages[index]), data[messages[index]["start"] : messages[index]["end"]].tobytes()
+        source, payload = (
+            _source(data, messages[index]),
+            data[messages[index]["start"] : messages[index]["end"]].tobytes(),
+        )
         try:
             table = read_stream(payload)
             if count := table.num_rows:
-                read_table(table, source, index, time_ns, self._ticks[:count], self._rows[:count], self._keys, self._scratch)
+                read_table(
+                    table, source, index, time_ns, self._ticks[:count], self._rows[:count], self._keys, self._scratch
+                )
         except UnreadableError as error:
             reject = Reject(self._stamp(1, now_ns), source, str(error).replace("\0", "")[:500], payload)
             rejected = Rejected(source, reject.reason, np.array([index << PLACE_BITS]), lambda: iter([reject]))
@@ -135,7 +142,9 @@ class Decoder:
         bad = np.flatnonzero(ticks["slot"] == NO_SLOT)
         sources = {message: source_of(message) for message in set(rows["message"][bad].tolist())}
         groups: dict[tuple[str, str | tuple[int, int]], list[int]] = {}
-        for i, (message, fault, field) in zip(bad.tolist(), rows[["message", "fault", "field"]][bad].tolist(), strict=True):
+        for i, (message, fault, field) in zip(
+            bad.tolist(), rows[["message", "fault", "field"]][bad].tolist(), strict=True
+        ):
             groups.setdefault((sources[message], refusals.get(i) or (fault, field)), []).append(i)
 
         def group(source: str, why: str, members: list[int]) -> Rejected:

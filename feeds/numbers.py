@@ -19,7 +19,7 @@ _POWERS = np.array([float(10**power) for power in range(23)])
 _WHOLE_POWERS = np.array([10**power for power in range(20)], np.uint64)
 _INT64_MAX = 2**63 - 1
 NUMBER_BYTES_MAX = 1_100
-_strtod: Any = types.ExternalFunction("strtod", types.float64(types.uintp, types.uintp))  # type: ignore[no-untyped-call]
+_strtod: Any = types.ExternalFunction("strtod", types.float64(types.uintp, types.uintp))
 
 
 @inline
@@ -91,7 +91,7 @@ def scaled(digits: Any, power: int) -> tuple[int, bool]:
     if power < 0:
         unit = _WHOLE_POWERS[-power]
         rest = digits % unit
-        return np.int64(digits // unit) + (rest >= unit - rest), rest == 0  # type: ignore[return-value]
+        return np.int64(digits // unit) + (rest >= unit - rest), rest == 0
     if power >= len(_WHOLE_POWERS) or (digits > np.uint64(_INT64_MAX) // _WHOLE_POWERS[power]):
         return -1, False
     return np.int64(digits * _WHOLE_POWERS[power]), True  # type: ignore[return-value]

@@ -7,7 +7,9 @@ import numpy as np
 from lanes.kernel import Bytes, Records, constant, inline, kernel, same_bytes
 
 # Each field is a place in the scanned bytes. A message's headers run from `headers` to `start`.
-MESSAGE = np.dtype([(name, "i8") for name in ("subject", "subject_end", "reply", "reply_end", "headers", "start", "end")])
+MESSAGE = np.dtype(
+    [(name, "i8") for name in ("subject", "subject_end", "reply", "reply_end", "headers", "start", "end")]
+)
 # Bounds one slice of the receive thread's work to about a millisecond.
 SLICE_MESSAGES = 4_096
 _MSG, _HMSG = constant(b"MSG "), constant(b"HMSG ")

@@ -113,15 +113,15 @@ def _emit(head: int, oldest_ns: int, newest: Records, turns: Records, rows: Reco
 
 @kernel
 def _collect(
-    now_ns: int, allowance: int, first_source: int, slots: Records, newest: Records, turns: Records, roots: Int32s,
-    rows: Records, groups: Int64s, excused_ns: int,
+    now_ns: int, due_ns: int, allowance: int, first_source: int, slots: Records, newest: Records, turns: Records,
+    roots: Int32s, rows: Records, groups: Int64s, excused_ns: int,
 ) -> tuple[int, int, int]:  # fmt: skip
     """Take due series from each source in turn. Give the rows and messages made, and the source to go on with."""
     count = messages = idle = 0
     source = first_source
     while idle < len(roots) and messages < allowance and count < SLICE_ROWS:
         head = roots[source] - 1
-        if head >= 0 and turns[head]["due"] <= now_ns:
+        if head >= 0 and turns[head]["due"] <= due_ns:
             roots[source] = _meld(turns, turns[head]["left"], turns[head]["right"])
             # Values that went stale while the broker was away are not sent. Waiting for a turn is no such case.
             patience_ns = min(slots[head]["interval"] + excused_ns, LATEST // 4)
@@ -183,15 +183,16 @@ class Conflator:
         _spell_out(ticks, singles, rows)
         return Messages(rows, groups)
 
-    def collect(self, now_ns: int) -> Messages | None:
+    def collect(self, now_ns: int, *, everything: bool = False) -> Messages | None:
         """Return a slice of the messages that are due. It is valid until the next call."""
         if now_ns - self._collected_ns > SECOND:
             self._steady_since_ns = now_ns
         self._collected_ns = now_ns
         cost_ns = self._cost_ns
         spent_until_ns = min(max(self._spent_until_ns, now_ns - max(_CREDIT_NS, cost_ns)), now_ns)
+        due_ns, allowance = (LATEST, LATEST) if everything else (now_ns, (now_ns - spent_until_ns) // cost_ns)
         count, messages, self._next_source = _collect(
-            now_ns, (now_ns - spent_until_ns) // cost_ns, self._next_source, self._table.slots, self._newest,
+            now_ns, due_ns, allowance, self._next_source, self._table.slots, self._newest,
             self._turns, self._roots[: len(self._table.sources)], self._rows, self._groups,
             now_ns - self._steady_since_ns + SECOND,
         )  # fmt: skip

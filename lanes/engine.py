@@ -1,7 +1,7 @@
 """The way of a tick, from decoded columns to live messages and lanes."""
 
+import itertools
 import logging
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from lanes.skips import Hole, Skips
 from lanes.sources import Sources
 from lanes.table import STORE_NONE, SeriesTable
 from lanes.tally import Tally, total
-from lanes.tick import LATEST, NEVER, Reject, Ticks
+from lanes.tick import LATEST, NEVER, Ticks
 
 log = logging.getLogger("ticklane")
 
@@ -72,21 +72,23 @@ class Engine:
             self._skips.observe(ticks, now_ns)
         return ticks, self.conflator.offer(ticks, origins, now_ns, congested=congested)
 
-    def split(self, ticks: Ticks) -> Iterator[tuple[Lane, Int64s]]:
-        """Count ticks as received, and yield each lane with the rows that it is to store."""
+    def split(self, ticks: Ticks) -> list[Int64s]:
+        """Count ticks as received. Give the rows that each lane is to store, and last those that none is."""
         order, ends = np.empty((2, len(ticks)), np.int64), np.zeros(len(self.lanes) + 1, np.int64)
         _sort_by_lane(ticks, self.table.slots, order, ends)
-        start = 0
-        for lane, end in zip(self.lanes, ends.tolist(), strict=False):
-            lane.tally.receive(end - start)
-            yield lane, order[0, start:end]
-            start = end
-        if start < len(ticks):
-            self.tally.receive(len(ticks) - start, "unstored")
+        shares = [order[0, start:end] for start, end in itertools.pairwise([0, *ends.tolist()])]
+        for lane, rows in zip(self.lanes, shares, strict=False):
+            lane.tally.receive(len(rows))
+        self.tally.receive(len(shares[-1]), "unstored")
+        return shares
+
+    def has_room(self, count: int) -> bool:
+        """Tell whether so many ticks fit any ring that spilling could relieve."""
+        return all(len(lane.ring) + count <= lane.ring.capacity or not lane.can_spill for lane in self.lanes)
 
     def enqueue(self, ticks: Ticks, now_ns: int) -> None:
         """Put ticks in their lanes' rings."""
-        for lane, rows in self.split(ticks):
+        for lane, rows in zip(self.lanes, self.split(ticks), strict=False):
             if len(rows):
                 for lost in lane.ring.push(ticks.take(rows)):
                     self.shed(lane, lost, "ring_full", now_ns)
@@ -99,9 +101,16 @@ class Engine:
         if (number := self.table.known_source(source)) is not None:
             self.sources.lose(number, "rejected", count)
 
-    def reject(self, reject: Reject) -> None:
-        self.tally.receive(1, "rejected")
-        self.notes.add_reject(reject)
+    def without_expired(self, lane: Lane, ticks: Ticks, now_ns: int) -> Ticks:
+        """Shed the ticks whose class drops its backlog, if they have waited for longer than its max_age."""
+        if not any(chosen.drops_backlog for chosen in self.table.policy.classes):
+            return ticks
+        slots = ticks["slot"]
+        expired = self.table.slots["drops"][slots] & (now_ns - ticks["arrival"] > self.table.slots["max_age"][slots])
+        if not expired.any():
+            return ticks
+        self.shed(lane, ticks.compress(expired), "backlog_dropped", now_ns)
+        return ticks.compress(~expired)
 
     def shed(self, lane: Lane, ticks: Ticks, reason: str, now_ns: int) -> None:
         """Give up on ticks that a lane holds, and record the gap."""
@@ -132,7 +141,9 @@ class Engine:
         waited_ns = 0 if unheard_only else max(lane.waited_ns(now_ns) for lane in self.lanes)
         lagging = oldest < now_ns - waited_ns - margin_ns
         since: dict[str | None, int] = {None: int(oldest[~lagging].min(initial=now_ns - waited_ns)) - margin_ns}
-        return since | {self.table.sources[source]: int(oldest[source]) - margin_ns for source in np.flatnonzero(lagging)}
+        return since | {
+            self.table.sources[source]: int(oldest[source]) - margin_ns for source in np.flatnonzero(lagging)
+        }
 
     def record_outage(self, since: dict[str | None, int], now_ns: int, reason: str) -> None:
         for source, from_ns in since.items():

@@ -14,7 +14,7 @@ from lanes.tick import Reject, Ticks
 from lanes.units import SECOND
 
 type State = Literal["live", "catching_up", "shedding"]
-type Taker = Literal["writer", "spiller"]
+type Taker = Literal["writer", "spiller", "parked"]
 
 # A lane falls behind at the first age and recovers at the second, so its state does not flicker.
 _BEHIND_NS = SECOND
@@ -63,10 +63,26 @@ class Lane:
     def is_crowded(self) -> bool:
         return len(self.ring) > self.ring.capacity * 3 // 4
 
+    @property
+    def holds_ticks(self) -> bool:
+        return len(self.ring) > 0 or any(map(len, self._taken.copy().values()))
+
     def take(self, taker: Taker, most: int) -> Ticks:
         """Take the oldest ticks of the ring. They count as unsafe until `release`."""
         with self._taking:
             ticks = self._taken[taker] = self.ring.take(most)
+            return ticks
+
+    def park(self, ticks: Ticks) -> None:
+        """Set aside what the spiller took and the disk refused, for whichever of the two can next use it."""
+        with self._taking:
+            del self._taken["spiller"]
+            self._taken["parked"] = ticks
+
+    def unpark(self, taker: Taker) -> Ticks | None:
+        with self._taking:
+            if (ticks := self._taken.pop("parked", None)) is not None:
+                self._taken[taker] = ticks
             return ticks
 
     def release(self, taker: Taker) -> None:

@@ -55,7 +55,7 @@ def _wins(newest: Any, part: int, tick: Any) -> bool:
 @inline
 def has_side(tick: Any, price: int, size: int) -> bool:
     """Tell whether a tick sets or withdraws one side of the quote."""
-    return not np.isnan(tick["values"][price]) or tick["values"][size] == 0  # type: ignore[no-any-return]
+    return not np.isnan(tick["values"][price]) or tick["values"][size] == 0
 
 
 @inline

@@ -3,6 +3,7 @@
 import secrets
 import threading
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -71,27 +72,30 @@ class Notes:
         with self._lock:
             return list(self._unwritten.values())
 
-    @property
-    def has_room_for_rejects(self) -> bool:
-        return len(self._rejects) < REJECTS_MAX and self._reject_bytes < REJECT_BYTES_MAX
-
-    def add_reject(self, reject: Reject) -> None:
+    def add_rejects(self, rejects: Iterable[Reject], count: int) -> None:
+        """Keep `count` rejects of one source while there is room. The rest become a gap."""
         with self._lock:
-            if self.has_room_for_rejects:
+            for kept, reject in enumerate(rejects):
+                if len(self._rejects) >= REJECTS_MAX or self._reject_bytes >= REJECT_BYTES_MAX:
+                    self.add_gap(
+                        Gap(reject.arrival, reject.arrival + count, "rejects_full", reject.source, None, count - kept)
+                    )
+                    return
                 self._rejects.append(reject)
                 self._reject_bytes += len(reject.body)
-            else:
-                self.add_gap(Gap(reject.arrival, reject.arrival + 1, "rejects_full", reject.source, count=1))
 
     def rejects(self) -> list[Reject]:
         with self._lock:
             return list(self._rejects)
 
-    def written(self, gaps: list[Gap], rejects: list[Reject]) -> None:
-        """Forget what `gaps` and `rejects` returned, except for a gap that has grown since."""
+    def written(self, gaps: list[Gap], rejects: list[Reject], events: list[Event]) -> None:
+        """Forget what has been written, except for a gap that has grown since."""
         with self._lock:
             for gap in gaps:
                 if self._unwritten.get(gap.id) is gap:
                     del self._unwritten[gap.id]
             for _ in rejects:
                 self._reject_bytes -= len(self._rejects.popleft().body)
+            for event in events:
+                if self.events and self.events[0] is event:
+                    self.events.popleft()

@@ -1,5 +1,6 @@
 """A lane's queue of ticks that wait for the store."""
 
+import bisect
 import threading
 
 import numpy as np
@@ -59,6 +60,11 @@ class Ring:
     def oldest_arrival(self) -> int | None:
         with self._lock:
             return int(self._ticks["arrival"][self.tail % self.capacity]) if self.head > self.tail else None
+
+    def count_before(self, arrival_ns: int) -> int:
+        """Count the ticks that arrived before a time."""
+        with self._lock:
+            return sum(bisect.bisect_left(view["arrival"], arrival_ns) for view in self.views(self.tail, self.head))
 
     def views(self, start: int, end: int) -> list[Ticks]:
         """Give the ticks between two positions in place. They are valid while the tail has not passed them."""

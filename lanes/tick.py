@@ -48,6 +48,14 @@ def join(parts: list[Ticks]) -> Ticks:
     return parts[0] if len(parts) == 1 else np.concatenate([part.view(np.uint8) for part in parts]).view(TICK)
 
 
+def plain_fields(tick: np.void, symbol: str, point: str | None) -> dict[str, str | float]:
+    """Give a tick as a producer would write it, less what is absent."""
+    fields = {"symbol": symbol, "point": point, "time": int(tick["time"]), "side": SIDES[tick["side"]]}
+    fields["seq"] = None if tick["seq"] == NO_SEQ else int(tick["seq"])
+    fields.update(zip(VALUES, tick["values"].tolist(), strict=True))
+    return {key: value for key, value in fields.items() if value is not None and value == value}
+
+
 class Reject(NamedTuple):
     """A message or tick that could not be read or stored."""
 

@@ -6,7 +6,7 @@ import orjson
 from feeds.decoder import Decoder
 from feeds.scanner import Scanner
 from lanes.engine import Engine
-from lanes.tick import NO_SEQ, SIDES, VALUES
+from lanes.tick import plain_fields
 from ticklane.settings import parse
 
 NOW = 1_800_000_000 * 10**9
@@ -18,7 +18,11 @@ def make_engine(config="", *, lanes=1, ring_ticks=1_000, series_max=5_000):
 
 def frame(payload, subject="ticks.x"):
     payload = payload if isinstance(payload, bytes) else orjson.dumps(payload)
-    return b"MSG %s 1 %d\r\n%s\r\n" % (subject if isinstance(subject, bytes) else subject.encode(), len(payload), payload)
+    return b"MSG %s 1 %d\r\n%s\r\n" % (
+        subject if isinstance(subject, bytes) else subject.encode(),
+        len(payload),
+        payload,
+    )
 
 
 def slices(decoder, frames, now=NOW):
@@ -33,15 +37,8 @@ def slices(decoder, frames, now=NOW):
 
 
 def as_dicts(table, ticks):
-    """Give ticks as a producer would write them, less what is absent."""
-    found = []
-    for tick in ticks:
-        name = table.names[tick["slot"]]
-        fields = {"symbol": name.series.partition(":")[2], "point": name.point, "time": int(tick["time"])}
-        fields |= {"seq": None if tick["seq"] == NO_SEQ else int(tick["seq"]), "side": SIDES[tick["side"]]}
-        fields |= {key: None if np.isnan(v) else float(v) for key, v in zip(VALUES, tick["values"], strict=True)}
-        found.append({key: value for key, value in fields.items() if value is not None})
-    return found
+    names = [table.names[slot] for slot in ticks["slot"]]
+    return [plain_fields(t, name.series.partition(":")[2], name.point) for t, name in zip(ticks, names, strict=True)]
 
 
 class Reader:

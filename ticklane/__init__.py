@@ -1,0 +1,20 @@
+"""Market ticks from NATS, fresh to live subscribers and complete in TimescaleDB."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ticklane.errors import TicklaneError
+
+if TYPE_CHECKING:
+    from ticklane.publisher import Publisher
+
+__all__ = ["Publisher", "TicklaneError"]
+
+# Loaded on first use, so that the command line starts quickly.
+_MODULES = {"Publisher": "ticklane.publisher"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'ticklane' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)

@@ -19,6 +19,7 @@ from lanes.units import duration_ns, size_bytes
 from ticklane.errors import TicklaneError
 
 DEFAULT_FILE = Path("ticklane.toml")
+DEFAULT_HTTP = "127.0.0.1:8700"
 _SECRETS = re.compile(
     r"""(?P<user>\w://[^:/@\s,]*:)\S*(?=@) | (?P<token>(?:nats|tls|wss?)://)[^:/@\s,]+(?=@)
     | (?P<key>password\s*=\s*)(?:'(?:\\.|[^'])*'|[^\s&]+)""",
@@ -102,7 +103,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
     nats: str | None = None
     store: str | None = None
-    http: str = "127.0.0.1:8700"
+    http: str = DEFAULT_HTTP
     data: str = field(default_factory=lambda: _folder("lib", platformdirs.user_data_path))
     cache: str = field(default_factory=lambda: _folder("cache", platformdirs.user_cache_path))
     name: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,32}\Z")] = "main"
@@ -122,6 +123,10 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     @property
     def folder(self) -> Path:
         return Path(self.data).expanduser().absolute()
+
+    @property
+    def cache_folder(self) -> Path:
+        return Path(self.cache).expanduser().absolute()
 
     @property
     def address(self) -> tuple[str, int]:
@@ -175,7 +180,8 @@ def _tables(keys: dict[str, Any], kind: str) -> dict[str, dict[str, Any]]:
 def parse(text: str, overrides: Mapping[str, object] | None = None) -> Settings:
     """Read and check the text of a settings file."""
     keys = tomllib.loads(text) | dict(overrides or {})
-    classes, sources = {"default": {}} | _tables(keys, "class"), _tables(keys, "source")
+    classes, sources = _tables(keys, "class"), _tables(keys, "source")
+    classes = {"default": classes.get("default", {})} | classes
     settings = structs.replace(
         _convert(keys, Settings, ""),
         classes={k: _convert(classes["default"] | table, ClassSettings, f"class.{k}.") for k, table in classes.items()},
@@ -189,7 +195,9 @@ def load(config: str | os.PathLike[str] | None = None, **options: str | None) ->
     """Gather the settings. Options that are None are left to the environment and the file."""
     named = config or os.environ.get("TICKLANE_CONFIG")
     path = Path(named) if named else DEFAULT_FILE
-    overrides = {key: value for key in _SCALARS if (value := options.get(key) or os.environ.get(f"TICKLANE_{key.upper()}"))}
+    overrides = {
+        key: value for key in _SCALARS if (value := options.get(key) or os.environ.get(f"TICKLANE_{key.upper()}"))
+    }
     if not named and not path.exists():
         return parse("", overrides)
     try:

@@ -1,0 +1,64 @@
+"""The JetStream stream behind `durable.>`."""
+
+import secrets
+from dataclasses import replace
+from typing import NamedTuple
+
+from nats.js import JetStreamContext, api
+from nats.js.errors import NotFoundError
+
+STREAM = "TICKLANE"
+_IDENTITY = "ticklane.id"
+
+
+class Stream(NamedTuple):
+    """A stream that is made again starts again at 1, so positions are only good together with its identity."""
+
+    identity: str
+    first: int
+    last: int
+
+
+def _describe(info: api.StreamInfo) -> Stream:
+    return Stream((info.config.metadata or {})[_IDENTITY], info.state.first_seq, info.state.last_seq)
+
+
+async def ensure(jetstream: JetStreamContext, *, limit_bytes: int, replicas: int, renew: bool = False) -> Stream:
+    """Create the stream, or bring its limit up to date. With `renew`, give it a new identity."""
+    fresh = {_IDENTITY: secrets.token_hex(8)}
+    try:
+        info = await jetstream.stream_info(STREAM)
+    except NotFoundError:
+        config = api.StreamConfig(
+            name=STREAM,
+            subjects=["durable.>"],
+            discard=api.DiscardPolicy.NEW,
+            max_bytes=limit_bytes,
+            num_replicas=replicas,
+            duplicate_window=120,
+            metadata=fresh,
+        )
+        return _describe(await jetstream.add_stream(config))
+    known = info.config.metadata or {}
+    metadata = known | fresh if renew else fresh | known
+    if (metadata, limit_bytes) != (known, info.config.max_bytes):
+        info = await jetstream.update_stream(replace(info.config, metadata=metadata, max_bytes=limit_bytes))
+    return _describe(info)
+
+
+async def identity(jetstream: JetStreamContext) -> str | None:
+    return ((await jetstream.stream_info(STREAM)).config.metadata or {}).get(_IDENTITY)
+
+
+async def add_reader(jetstream: JetStreamContext, first: int) -> str:
+    """Make a consumer that starts at a message. It takes no acknowledgements: the ledger holds the position."""
+    config = api.ConsumerConfig(
+        name=f"ticklane-{secrets.token_hex(8)}",
+        deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
+        opt_start_seq=first,
+        ack_policy=api.AckPolicy.NONE,
+        inactive_threshold=10,
+        mem_storage=True,
+        num_replicas=1,
+    )
+    return (await jetstream.add_consumer(STREAM, config)).name

@@ -1,0 +1,134 @@
+"""Connections to PostgreSQL that notice a silent link."""
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from store import ledger
+from store.errors import StoreAwayError, StoreRefusedError
+from store.schema import Connection, migrate
+
+# A URL may override each of these.
+_DEFAULTS = {
+    "target_session_attrs": "read-write",
+    "connect_timeout": "2",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "keepalives_count": "3",
+}
+# A batch takes a tenth of a second. A store that is merely slow earns more patience each time it is cut off.
+_PATIENCE_S = 4.0
+_PATIENCE_MAX_S = 600.0
+NOT_TRIED = "not connected yet"
+
+
+def connection_options(url: str) -> dict[str, Any]:
+    try:
+        return _DEFAULTS | conninfo_to_dict(url) | {"client_encoding": "UTF8"}
+    except psycopg.ProgrammingError:
+        # libpq's own message may quote the password.
+        raise StoreRefusedError(
+            "store: this is not a PostgreSQL URL, such as postgresql://user@host/database"
+        ) from None
+
+
+class Database:
+    """Shared by every thread. The first session to connect takes over from the instance's last run."""
+
+    def __init__(self, url: str, who: ledger.Identity, *, lanes: int) -> None:
+        self.options = connection_options(url)
+        self.who = who
+        self.start: ledger.Start | None = None
+        self.sessions: list[Session] = []
+        self._lanes = lanes
+        self._starting = threading.Lock()
+
+    def prepare(self, connection: Connection) -> None:
+        with self._starting:
+            migrate(connection)
+            self.start = self.start or ledger.start(connection, self.who, self._lanes)
+        ledger.check_fence(connection, self.who, self.start)
+
+    def cut_silent(self) -> None:
+        for session in self.sessions:
+            session.cut_if_silent()
+
+
+class Session:
+    """One thread's connection, opened when needed. Another thread may cut it, which fails what is under way."""
+
+    def __init__(self, database: Database, role: str) -> None:
+        self.problem: str | None = NOT_TRIED
+        self._database = database
+        self._role = role
+        self._connection: Connection | None = None
+        self._socket: socket.socket | None = None
+        self._lock = threading.Lock()
+        self._patience_s = _PATIENCE_S
+        self._deadline: float | None = None
+        self._was_cut = False
+        database.sessions.append(self)
+
+    @contextlib.contextmanager
+    def use(self, *, patient: bool = False) -> Iterator[Connection]:
+        """Lend the connection. Any failure closes it and becomes a StoreAwayError."""
+        try:
+            connection = self._connection or self._connect()
+            started = time.monotonic()
+            self.expect_reply(_PATIENCE_MAX_S if patient else None)
+            yield connection
+            self._patience_s = max(_PATIENCE_S, 2 * (time.monotonic() - started), self._patience_s * 0.99)
+            self.problem = None
+        except psycopg.Error as error:
+            self.problem = "it did not answer in time" if self._was_cut else " ".join(str(error).split())
+            self.close()
+            raise StoreAwayError(self.problem) from error
+        finally:
+            self._deadline = None
+
+    def expect_reply(self, within_s: float | None = None) -> None:
+        """Start the wait anew, as long work makes progress."""
+        self._deadline = time.monotonic() + (within_s or self._patience_s)
+
+    def cut_if_silent(self) -> None:
+        deadline = self._deadline
+        if deadline and time.monotonic() > deadline and not self._was_cut:
+            self._patience_s = min(2 * self._patience_s, _PATIENCE_MAX_S)
+            self.cut()
+
+    def cut(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            if self._socket:
+                self._was_cut = True
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        with self._lock:
+            for part in (self._connection, self._socket):
+                if part is not None:
+                    part.close()
+            self._connection = self._socket = None
+            self._was_cut = False
+
+    def _connect(self) -> Connection:
+        options = dict(self._database.options)
+        options["application_name"] = self._database.who.application(self._role)
+        connection = psycopg.connect(autocommit=True, prepare_threshold=None, **options)
+        with self._lock:
+            self._connection, self._socket = connection, socket.socket(fileno=os.dup(connection.fileno()))
+        self.expect_reply()
+        # Upstream data is deleted once a commit returns, so a commit has to be real.
+        connection.execute(
+            """set jit = off; set statement_timeout = 0; set default_transaction_isolation = 'read committed';
+            select set_config('synchronous_commit', 'local', false)
+            where current_setting('synchronous_commit') = 'off'"""
+        )
+        self._database.prepare(connection)
+        return connection

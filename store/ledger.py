@@ -1,0 +1,151 @@
+"""The batch ledger.
+
+A writer numbers its transactions, and the number is the key. Taking the next number therefore waits for a transaction
+that is in doubt, tells whether it committed, and shuts out any older writer of the same name.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from psycopg import sql
+
+from lanes.tick import NEVER
+from store.errors import FencedError
+from store.schema import Connection, scalar
+
+# Inputs of the rows that hold no batch: an epoch's first, and one that settles a doubt.
+START, SETTLE = "start", "settle"
+
+
+class Identity(NamedTuple):
+    """One run of a daemon. Its epoch is the time at which it started."""
+
+    instance: str
+    epoch: int
+
+    def application(self, role: str = "") -> str:
+        return f"ticklane {self.instance} {self.epoch:x} {role}"
+
+
+class Heartbeat(NamedTuple):
+    epoch: int
+    safe_ns: int
+    stopped: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    """What a daemon learns as it takes over from its last run."""
+
+    numbers: list[int]
+    newest_ns: int
+    positions: dict[str, int]
+    durable_ns: int
+    previous: Heartbeat | None
+
+
+def _end_sessions(connection: Connection, prefix: str, but: str) -> None:
+    """End sessions whose client has gone, since one may hold a transaction open until TCP gives up."""
+    connection.execute(
+        """select pg_terminate_backend(pid) from pg_stat_activity
+        where usename = session_user and datname = current_database() and pid <> pg_backend_pid()
+            and starts_with(application_name, %s) and not starts_with(application_name, %s)""",
+        [prefix, but],
+    )
+
+
+def _last_number(connection: Connection, instance: str, lane: int) -> int:
+    query = "select coalesce(max(number), 0) from ticklane_private.batches where instance = %s and lane = %s"
+    return int(scalar(connection, query, [instance, lane]))
+
+
+def _claim(connection: Connection, who: Identity, lane: int, number: int, kind: str) -> bool:
+    query = "insert into ticklane_private.batches values (%s, %s, %s, %s, %s) on conflict do nothing"
+    return connection.execute(query, [who.instance, lane, number, who.epoch, kind]).rowcount == 1
+
+
+def start(connection: Connection, who: Identity, lanes: int) -> Start:
+    """Shut out every earlier writer of this instance, then read where they stopped."""
+    _end_sessions(connection, f"ticklane {who.instance} ", but=who.application())
+    used = scalar(connection, "select max(lane) from ticklane_private.batches where instance = %s", [who.instance])
+    numbers = []
+    for lane in range(max(lanes, (used or 0) + 1)):
+        while not _claim(connection, who, lane, number := _last_number(connection, who.instance, lane) + 1, START):
+            pass
+        numbers.append(number)
+    newest_ns = scalar(connection, "select max(to_ns) from ticklane_private.batches")
+    positions = connection.execute("select input, max(position) from ticklane_private.batches group by input")
+    durable_ns = scalar(
+        connection,
+        """select coalesce(to_ns, ticklane_private.to_ns(committed, null)) from ticklane_private.batches
+        where starts_with(input, 'durable') order by committed desc limit 1""",
+    )
+    query = "select epoch, safe_ns, stopped from ticklane_private.instances where name = %s"
+    previous = connection.execute(query, [who.instance]).fetchone()
+    return Start(
+        numbers,
+        NEVER if newest_ns is None else newest_ns,
+        {name: position for name, position in positions if position is not None},
+        durable_ns or 0,
+        Heartbeat(*previous) if previous else None,
+    )
+
+
+def check_fence(connection: Connection, who: Identity, started: Start) -> None:
+    query = """select exists (select from ticklane_private.batches
+        where instance = %s and input = 'start' and lane = 0 and number > %s and epoch <> %s)"""
+    if scalar(connection, query, [who.instance, started.numbers[0], who.epoch]):
+        raise FencedError(who.instance)
+
+
+class Settled(NamedTuple):
+    """The number to go on from, whether the one in doubt was a committed batch, and the last that the store kept."""
+
+    number: int
+    committed: bool
+    survived: int
+
+
+def settle(connection: Connection, who: Identity, lane: int, number: int) -> Settled:
+    """Decide, once and for all, what became of the transaction after `number`."""
+    _end_sessions(connection, who.application(f"w{lane}."), but="-")
+    survived = min(_last_number(connection, who.instance, lane), number)
+    if _claim(connection, who, lane, number + 1, SETTLE):
+        return Settled(number + 1, False, survived)
+    query = "select epoch, input from ticklane_private.batches where (instance, lane, number) = (%s, %s, %s)"
+    epoch, kind = connection.execute(query, [who.instance, lane, number + 1]).fetchall()[0]
+    if epoch != who.epoch:
+        raise FencedError(who.instance)
+    return Settled(number + 1, kind != SETTLE, survived)
+
+
+_BEGIN = sql.SQL("begin; insert into ticklane_private.batches values ({}, {}, {}, {}, {}, {}, {}, {}, {})")
+
+
+def begin_batch(
+    connection: Connection, who: Identity, lane: int, number: int, source: str, position: int, ticks: int,
+    span: tuple[int, int] | None,
+) -> None:  # fmt: skip
+    """Open a batch's transaction with its ledger row, in one round trip."""
+    values = (who.instance, lane, number, who.epoch, source, position, ticks, *(span or (None, None)))
+    connection.execute(_BEGIN.format(*values))
+
+
+def positions_between(connection: Connection, source: str, first: int, last: int) -> list[int]:
+    query = "select position from ticklane_private.batches where input = %s and position between %s and %s"
+    return [position for (position,) in connection.execute(query, [source, first, last])]
+
+
+def prune(connection: Connection, instance: str, oldest_spilled: int) -> None:
+    """Delete the rows that can no longer settle, fence or resume anything."""
+    connection.execute(
+        """delete from ticklane_private.batches
+        where instance = %(instance)s and committed < now() - interval '1 minute' and input <> 'start'
+            and not (starts_with(input, 'ring') and position >= %(spilled)s)
+            and (lane, number) not in (
+                select lane, max(number) from ticklane_private.batches
+                where instance = %(instance)s group by lane, input
+                union all (select lane, number from ticklane_private.batches
+                    where instance = %(instance)s and to_ns is not null order by to_ns desc limit 1))""",
+        {"instance": instance, "spilled": oldest_spilled},
+    )

@@ -1,0 +1,159 @@
+"""One lane's transactions on TimescaleDB, or on plain PostgreSQL."""
+
+import logging
+
+import numpy as np
+import orjson
+import psycopg
+
+from lanes.duplicates import Written, firsts
+from lanes.engine import Engine
+from lanes.kernel import Bools
+from lanes.lane import Batch
+from lanes.notes import Gap
+from lanes.tick import LATEST, NEVER, Reject, Ticks, plain_fields
+from store import catalogue, ledger, notes, twins
+from store.copy import Encoder
+from store.database import Database, Session
+from store.schema import Connection, Lock, add_partitions, is_partitioned, lock
+from store.writer import BATCH_ROWS_MAX, Outcome, days_of
+
+log = logging.getLogger("ticklane")
+
+# The spans of this many batches are remembered, in case a failover undoes them.
+_SPANS = 1 << 16
+# Errors about a row: bad data, a broken constraint, or a trigger's exception.
+_ROW_ERRORS = (psycopg.DataError, psycopg.IntegrityError, psycopg.errors.RaiseException)
+
+
+class TimescaleSink:
+    """Owned by the lane's writer."""
+
+    def __init__(self, database: Database, engine: Engine, lane: int, *, spilled_ns: int) -> None:
+        """`spilled_ns` is the newest time in the spill that was found at the start, which any lane may write."""
+        self.session = Session(database, f"w{lane}.")
+        self._database = database
+        self._engine = engine
+        self._table = engine.table
+        self._lane = lane
+        self._floor_ns = spilled_ns
+        self._encoder = Encoder(engine.table, BATCH_ROWS_MAX)
+        self._written = Written(engine.table.capacity)
+        self._catalogued = np.zeros(engine.table.capacity, np.bool_)
+        self._new_heads = np.empty(0, np.int32)
+        self._spans = np.full((_SPANS, 2), (LATEST, NEVER))
+        self._number = 0
+        self._partitions: set[int] | None = None
+        self._suspects_rows = False
+
+    def open(self) -> bool:
+        with self.session.use() as connection:
+            assert self._database.start
+            self._floor_ns = max(self._floor_ns, self._database.start.newest_ns)
+            self._partitions = set() if is_partitioned(connection) else None
+            number = self._number or self._database.start.numbers[self._lane]
+            settled = ledger.settle(connection, self._database.who, self._lane, number)
+        if settled.survived < number:
+            self._record_undone(settled.survived + 1, number)
+        self._number = settled.number
+        return settled.committed
+
+    def resume(self, batch: Batch) -> int:
+        with self.session.use() as connection:
+            committed = ledger.positions_between(connection, batch.input, int(batch.positions[0]), batch.end)
+        return int(np.flatnonzero(np.isin(batch.positions, committed)).max(initial=-1)) + 1
+
+    def stage(self, batch: Batch, *, foreign: bool) -> Outcome:
+        try:
+            with self.session.use() as connection:
+                return self._stage(connection, batch, foreign=foreign)
+        except _RowRefusedError:
+            self._suspects_rows = True
+        try:
+            with self.session.use() as connection:
+                connection.execute("rollback")
+                if self._partitions:
+                    self._partitions.clear()
+                return self._stage(connection, batch, foreign=foreign)
+        finally:
+            self._suspects_rows = False
+
+    def commit(self) -> None:
+        with self.session.use() as connection:
+            connection.execute("commit")
+        self._number += 1
+        self._catalogued[self._new_heads] = True
+
+    def _stage(self, connection: Connection, batch: Batch, *, foreign: bool) -> Outcome:
+        ticks, times = batch.ticks, batch.ticks["time"]
+        span = (int(times.min()), int(times.max())) if len(ticks) else None
+        if self._partitions is not None and (days := set(days_of(ticks).tolist()) - self._partitions):
+            add_partitions(connection, days)
+            self._partitions |= days
+        number = self._number + 1
+        ledger.begin_batch(connection, self._database.who, self._lane, number, batch.input, batch.end, len(ticks), span)
+        self._spans[number % _SPANS] = span or (LATEST, NEVER)
+        new = self._drop_duplicates(connection, ticks, foreign=foreign)
+        heads = self._table.slots["head"][ticks["slot"]]
+        self._new_heads = np.unique(heads[~self._catalogued[heads]])
+        if len(self._new_heads):
+            catalogue.save(connection, self._table, self._new_heads, update=False)
+        refused: dict[int, str] = {}
+        if self._suspects_rows:
+            self._isolate(connection, ticks, np.flatnonzero(new), refused)
+        elif new.any():
+            self._copy(connection, ticks if new.all() else ticks.compress(new))
+        new[list(refused)] = False
+        rejects = [self._reject(ticks[row], reason) for row, reason in refused.items()]
+        if batch.rejects or rejects:
+            notes.save_rejects(connection, [*batch.rejects, *rejects])
+        return Outcome(new, rejects)
+
+    def _drop_duplicates(self, connection: Connection, ticks: Ticks, *, foreign: bool) -> Bools:
+        suspects = self._written.suspects(ticks, self._floor_ns)
+        if not len(suspects):
+            return np.ones(len(ticks), np.bool_)
+        # A look-up only settles a duplicate if nobody else is writing the same series.
+        lock(connection, Lock.OWN_SERIES, shared=not foreign)
+        return firsts(twins.fetch_near(connection, self._table, suspects), ticks)
+
+    def _copy(self, connection: Connection, ticks: Ticks) -> None:
+        statement, data = self._encoder.encode(ticks)
+        try:
+            with connection.cursor().copy(statement) as copy:
+                copy.write(data)
+        except _ROW_ERRORS as error:
+            raise _RowRefusedError(error.diag.message_primary) from error
+
+    def _isolate(self, connection: Connection, ticks: Ticks, rows: np.ndarray, refused: dict[int, str]) -> None:
+        """Store the rows that the database takes, halving to find those that it does not."""
+        self.session.expect_reply()
+        try:
+            with connection.transaction():
+                self._copy(connection, ticks.take(rows))
+        except _RowRefusedError as error:
+            if len(rows) == 1:
+                refused[int(rows[0])] = f"the database refused the row: {error}"
+            else:
+                for half in np.array_split(rows, 2):
+                    self._isolate(connection, ticks, half, refused)
+
+    def _reject(self, tick: np.void, reason: str) -> Reject:
+        name = self._table.names[tick["slot"]]
+        source, _, symbol = name.series.partition(":")
+        return Reject(int(tick["arrival"]), source, reason, orjson.dumps(plain_fields(tick, symbol, name.point)))
+
+    def _record_undone(self, first: int, last: int) -> None:
+        """Record the gap that batches leave when the store has lost them after their commit."""
+        self._catalogued[:] = False
+        spans = self._spans[np.arange(max(first, last - _SPANS + 2), last + 1) % _SPANS]
+        from_ns, to_ns = int(spans[:, 0].min()), int(spans[:, 1].max())
+        if last - first > _SPANS - 2:
+            from_ns = min(from_ns, self._database.who.epoch - self._table.policy.max_age_ns)
+        if from_ns <= to_ns:
+            log.error("The store has lost batches that it had committed, as after a failover to a lagging replica")
+            self._engine.notes.add_gap(Gap(from_ns, to_ns + 1, "store_lost"))
+
+
+class _RowRefusedError(Exception):
+    """The database refuses some row of a COPY."""

@@ -1,0 +1,187 @@
+"""`ticklane run`: the process, from start to exit."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+import uvloop
+from aiohttp import web
+from msgspec import structs
+
+from feeds.link import Broker
+from live import http
+from store.database import NOT_TRIED, connection_options
+from store.errors import FencedError, StoreRefusedError
+from ticklane import locate, logs, status
+from ticklane.errors import TicklaneError
+from ticklane.files import own_folder
+from ticklane.pipeline import Pipeline
+from ticklane.servers import Nats, Postgres, Server
+from ticklane.settings import POLICY_KEYS, Settings, mask
+from ticklane.warm import warm_up
+
+log = logging.getLogger("ticklane")
+
+# A thread that comes back from a kernel or a socket waits this long for the GIL. Python's default is 5 ms.
+_SWITCH_INTERVAL_S = 0.0005
+
+
+class Daemon:
+    """Owned by the main thread, which serves HTTP and signals, and supervises the rest."""
+
+    def __init__(self, load: Callable[[], Settings]) -> None:
+        self._load = load
+        self._settings = load()
+        self._servers: list[Server] = []
+        self._private_urls: dict[str, str] = {}
+        self._ending = asyncio.Event()
+        self._failure: BaseException | None = None
+        self._pipeline: Pipeline | None = None
+        self._reloading = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def run(self) -> None:
+        settings, loop = self._settings, asyncio.get_running_loop()
+        for stop in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(stop, self._ending.set)
+        loop.add_signal_handler(signal.SIGHUP, self._on_hangup)
+
+        def fail(error: BaseException) -> None:
+            self._failure = self._failure or error
+            loop.call_soon_threadsafe(self._ending.set)
+
+        options = locate.nats_options(settings)
+        if settings.store:
+            connection_options(settings.store)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(own_folder(settings.folder))
+            urls = self._private_urls = self._start_private_servers(stack)
+            broker = Broker(locate.nats_urls(settings.nats or urls["nats"]), options if settings.nats else {})
+            self._pipeline = pipeline = Pipeline(settings, broker, settings.store or urls["store"], fail)
+            logs.keep_warnings(pipeline.engine.notes)
+            await self._serve_http(stack, pipeline)
+            locate.announce(settings, urls)
+            stack.callback(locate.withdraw, settings)
+            pipeline.start_store()
+            await self._warm_up()
+            # A store that answers is migrated, or refused, before the first tick.
+            while pipeline.keeper.session.problem == NOT_TRIED and not self._ending.is_set():
+                pipeline.database.cut_silent()
+                await asyncio.sleep(0.01)
+            if not self._ending.is_set():
+                await self._flow(pipeline)
+        if self._failure:
+            raise self._failure
+
+    async def _warm_up(self) -> None:
+        notice = asyncio.get_running_loop().call_later(3, log.info, "Compiling kernels, which only a first start does")
+        await asyncio.to_thread(warm_up)
+        notice.cancel()
+        # The collector would otherwise walk numba's objects again and again, with every thread stopped.
+        gc.freeze()
+
+    async def _flow(self, pipeline: Pipeline) -> None:
+        pipeline.start_flow()
+        reviving = asyncio.create_task(self._keep_servers_alive())
+        try:
+            while not await self._ends_within(1):
+                pipeline.review()
+        finally:
+            self._ending.set()
+            await reviving
+            safe = await asyncio.to_thread(pipeline.stop, fenced=isinstance(self._failure, FencedError))
+        if not safe and not self._failure:
+            raise TicklaneError("Some ticks could be neither stored nor spilled. The next start records their gap.")
+        log.info("Stopped after %(received)d ticks: %(stored)d stored, %(pending)d pending", pipeline.engine.counts())
+
+    async def _ends_within(self, seconds: float) -> bool:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._ending.wait(), seconds)
+        return self._ending.is_set()
+
+    def _start_private_servers(self, stack: contextlib.AsyncExitStack) -> dict[str, str]:
+        settings, urls = self._settings, {}
+        for key, kind in (("nats", Nats), ("store", Postgres)):
+            if not getattr(settings, key):
+                server = kind(settings.folder / key, settings.cache_folder)
+                stack.callback(server.stop)
+                server.start()
+                self._servers.append(server)
+                urls[key] = server.url
+                log.info(
+                    "No --%s given: started a private %s at %s in %s", key, server.name, mask(server.url), server.folder
+                )
+        return urls
+
+    async def _keep_servers_alive(self) -> None:
+        while self._servers and not await self._ends_within(1):
+            for server in self._servers:
+                try:
+                    await asyncio.to_thread(server.revive)
+                except TicklaneError as error:
+                    self._failure = error
+                    self._ending.set()
+
+    async def _serve_http(self, stack: contextlib.AsyncExitStack, pipeline: Pipeline) -> None:
+        def problem() -> str | None:
+            if self._ending.is_set():
+                return "The daemon is stopping."
+            if pipeline.receiver.problem or not pipeline.durable.has_tried:
+                return mask(f"No ticks are being taken from NATS: {pipeline.receiver.problem or 'still starting'}")
+            return None
+
+        host, port = self._settings.address
+        app = http.application(host=host, status=lambda: status.describe(pipeline), problem=problem)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        try:
+            await web.TCPSite(runner, host, port).start()
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise TicklaneError(
+                f"http: cannot listen on {self._settings.http}: {cause}. Pass another --http."
+            ) from None
+        log.info("Serving HTTP on http://%s", self._settings.http)
+
+    def _on_hangup(self) -> None:
+        self._tasks.add(task := asyncio.create_task(self._reload()))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _reload(self) -> None:
+        async with self._reloading:
+            try:
+                new = self._load()
+            except TicklaneError as error:
+                log.error("The settings were not reloaded, and the old ones stay. %s", error)
+                return
+            fixed = [f.name for f in structs.fields(Settings) if f.encode_name not in POLICY_KEYS]
+            if changed := [name for name in fixed if getattr(new, name) != getattr(self._settings, name)]:
+                log.warning("These settings only change at a restart: %s", ", ".join(changed))
+            self._settings = structs.replace(new, **{name: getattr(self._settings, name) for name in fixed})
+            if pipeline := self._pipeline:
+                await asyncio.to_thread(pipeline.engine.table.apply, new.policy())
+                pipeline.settings = self._settings
+                pipeline.retention.due.set()
+                locate.announce(self._settings, self._private_urls)
+            log.info("Reloaded the policy")
+
+
+def run(load: Callable[[], Settings]) -> int:
+    """Run until a signal or a failure, and give the exit status."""
+    logs.start()
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    try:
+        uvloop.run(Daemon(load).run())
+    except (TicklaneError, StoreRefusedError) as error:
+        log.critical("%s", error)
+    except Exception:
+        log.critical("A part of the daemon has failed, so the whole stops", exc_info=True)
+    else:
+        return 0
+    return 1

@@ -1,0 +1,98 @@
+"""Commands that look at a running daemon."""
+
+import contextlib
+import json
+import sys
+import time
+import urllib.error
+import urllib.request
+from typing import Any
+
+from lanes.names import any_of, split_series, subject_tail
+from ticklane import locate
+from ticklane.errors import TicklaneError
+from ticklane.settings import Settings, mask
+
+
+def fetch_status(url: str) -> dict[str, Any]:
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/api/status", timeout=5) as reply:
+            found: dict[str, Any] = json.load(reply)
+            return found
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "reason", error)
+        raise TicklaneError(
+            f"No daemon answers at {url} ({cause}). Start `ticklane run`, or pass its --http."
+        ) from None
+
+
+def status(settings: Settings, *, watch: bool, as_json: bool) -> None:
+    url = locate.http_url(settings)
+    if as_json:
+        print(json.dumps(fetch_status(url)), flush=True)
+        while watch:
+            time.sleep(1)
+            print(json.dumps(fetch_status(url)), flush=True)
+        return
+    from rich.live import Live
+
+    from ticklane.terminal import cell, status_view
+
+    with Live(status_view(fetch_status(url)), auto_refresh=False) as screen, contextlib.suppress(KeyboardInterrupt):
+        while watch:
+            screen.refresh()
+            time.sleep(1)
+            try:
+                screen.update(status_view(fetch_status(url)))
+            except TicklaneError as error:
+                screen.update(cell(error, "bold red"))
+
+
+def config(settings: Settings) -> None:
+    import msgspec
+
+    if running := locate.running_settings(settings):
+        print(f"# The settings of the daemon that runs on {settings.folder}")
+    print(msgspec.toml.encode(running or settings.shown()).decode(), end="")
+
+
+def tail(settings: Settings, series: str, count: int | None) -> None:
+    import asyncio
+
+    import nats
+    import nats.errors
+
+    pattern = any_of([series])
+    try:
+        is_pattern = "*" in series or "?" in series
+        subject = "live.>" if is_pattern else f"live.*.{subject_tail(':'.join(split_series(series)))}"
+    except ValueError as error:
+        raise TicklaneError(str(error)) from None
+    urls, options = locate.nats_urls(locate.server_url(settings, "nats")), locate.nats_options(settings)
+
+    async def follow() -> None:
+        async def complain(error: Exception) -> None:
+            print(mask(f"NATS: {error}"), file=sys.stderr)
+
+        try:
+            connecting = nats.connect(urls, error_cb=complain, max_reconnect_attempts=-1, **options)
+            client = await asyncio.wait_for(connecting, 3)
+        except OSError, nats.errors.Error:
+            raise TicklaneError(mask(f"Cannot connect to NATS at {', '.join(urls)}")) from None
+        lines: asyncio.Queue[bytes] = asyncio.Queue(1_000)
+
+        async def take(message: Any) -> None:
+            if not is_pattern or pattern.fullmatch(json.loads(message.data)["series"]):
+                await lines.put(message.data + b"\n")
+
+        await client.subscribe(subject, cb=take)
+        if sys.stderr.isatty():
+            print(f"Waiting for {series} on {subject}", file=sys.stderr)
+        for _ in range(count or sys.maxsize):
+            sys.stdout.buffer.write(await lines.get())
+            if lines.empty():
+                sys.stdout.buffer.flush()
+        await client.close()
+
+    with contextlib.suppress(KeyboardInterrupt):
+        asyncio.run(follow())

@@ -1,0 +1,234 @@
+"""Wires the feeds, the engine and the store together, and owns their threads."""
+
+import asyncio
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import uvloop
+
+from feeds.decoder import Decoder
+from feeds.durable import Durable
+from feeds.link import Broker
+from feeds.receiver import Receiver
+from lanes.engine import Engine
+from lanes.notes import Gap
+from lanes.units import SECOND
+from live.subjects import Subjects
+from store.database import Database
+from store.errors import StoreAwayError, StoreRefusedError
+from store.keeper import Keeper
+from store.ledger import Identity
+from store.retention import Retention
+from store.spill import Spill
+from store.spiller import Spiller
+from store.timescale import TimescaleSink
+from store.writer import Writer
+from ticklane import checkpoint
+from ticklane.settings import Settings
+
+log = logging.getLogger("ticklane")
+
+# At a stop, the store gets this long to take the backlog. What is left is spilled for the next run.
+_DRAIN_S = 20
+
+
+class Pipeline:
+    """Driven by the main thread. `on_failure` hears, on any thread, of a thread that has died."""
+
+    def __init__(
+        self, settings: Settings, broker: Broker, store_url: str, on_failure: Callable[[BaseException], None]
+    ) -> None:
+        self._folder = settings.folder
+        self._on_failure = on_failure
+        earlier = checkpoint.load(settings.folder)
+        self.settings = settings
+        self.who = Identity(settings.name, max(time.time_ns(), earlier.epoch + 1 if earlier else 0))
+        self.engine = engine = Engine(
+            settings.policy(), lanes=settings.lanes, ring_ticks=settings.ring_ticks, series_max=settings.series_max
+        )
+        self.database = database = Database(store_url, self.who, lanes=settings.lanes)
+        self.spill = spill = Spill(settings.folder / "spill", engine, limit_bytes=settings.spill_limit_bytes)
+        self.sinks = [
+            TimescaleSink(database, engine, lane.number, spilled_ns=spill.recovered_until_ns) for lane in engine.lanes
+        ]
+        self._writers = [Writer(engine, lane, self.sinks[lane.number], spill, time.time_ns) for lane in engine.lanes]
+        self._spillers = [Spiller(engine, lane, spill, self._writers[lane.number].is_stalled) for lane in engine.lanes]
+        self.keeper = Keeper(database, engine, self._stored_until_ns)
+        self.retention = Retention(database, engine.table, lambda: spill.oldest_arrival)
+        self.subjects = Subjects(engine)
+        # A crash may leave the checkpoint up to a second behind the last stamp.
+        self._decoder = Decoder(
+            engine.table, arrival_ns=earlier.arrival_ns + SECOND * (not earlier.stopped) if earlier else 0
+        )
+        self.receiver = Receiver(broker, engine, self._decoder, self.subjects)
+        self.durable = Durable(
+            broker,
+            engine,
+            self._decoder,
+            self.subjects,
+            limit_bytes=settings.durable_limit_bytes,
+            start=lambda: database.start,
+        )
+        if earlier:
+            self.receiver.outage = earlier.unsafe_since, "downtime" if earlier.stopped else "crash"
+            for gap in earlier.gaps:
+                engine.notes.add_gap(gap, exact=True)
+            engine.notes.add_rejects(earlier.rejects, len(earlier.rejects))
+        # The newest run whose end this folder accounts for. The store may know of a later one, on another folder.
+        self._accounted_epoch = earlier.epoch if earlier else 0
+        self._stop = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._feed_loop = uvloop.new_event_loop()
+        self._feeds_end = asyncio.Event()
+
+    def start_store(self) -> None:
+        self._spawn("keeper", functools.partial(self.keeper.run, self._stop))
+
+    def start_flow(self) -> None:
+        for number, (writer, spiller) in enumerate(zip(self._writers, self._spillers, strict=True)):
+            self._spawn(f"writer {number}", functools.partial(writer.run, self._stop))
+            self._spawn(f"spiller {number}", functools.partial(spiller.run, self._stop, time.time_ns))
+        self._spawn("retention", functools.partial(self.retention.run, self._stop))
+        self._spawn("checkpoint", self._keep_checkpoint)
+        self._receive_thread = self._spawn("receive", lambda: self._feed_loop.run_until_complete(self._feed()))
+
+    def review(self) -> None:
+        """Do what is due once a second."""
+        self.database.cut_silent()
+        self.engine.review(time.time_ns())
+        if self._feed_loop.is_running():
+            self._feed_loop.call_soon_threadsafe(self.receiver.note_outage)
+
+    def stop(self, *, fenced: bool) -> bool:
+        """Take nothing more, and write what is held. Tell whether every tick is stored or spilled."""
+        self._on_feed_loop(self._drain_feeds())
+        deadline = time.monotonic() + _DRAIN_S
+        while not fenced and time.monotonic() < deadline and self._is_writing():
+            time.sleep(0.01)
+        self._feed_loop.call_soon_threadsafe(self._feeds_end.set)
+        self._end_threads()
+        if fenced:
+            # The other daemon has these ticks too, or has recorded their gap.
+            return False
+        safe = self._spill_all()
+        self.spill.sync()
+        try:
+            cutter = threading.Timer(5, self.keeper.session.cut)
+            cutter.start()
+            self.keeper.save(stopped=safe)
+        except StoreAwayError, StoreRefusedError:
+            log.warning(
+                "The store is away. %d ticks wait in %s", self.engine.counts()["pending"], self._folder / "spill"
+            )
+        finally:
+            cutter.cancel()
+        self._checkpoint(stopped=safe, with_rejects=True)
+        return safe
+
+    def _spawn(self, name: str, work: Callable[[], object]) -> threading.Thread:
+        def run() -> None:
+            try:
+                work()
+            except BaseException as error:
+                self._on_failure(error)
+
+        thread = threading.Thread(target=run, name=name, daemon=True)
+        self._threads.append(thread)
+        thread.start()
+        return thread
+
+    async def _feed(self) -> None:
+        def fail(_: object, context: dict[str, Any]) -> None:
+            # Only a failed callback of ours matters; nats-py leaves errors in the tasks of a closed link.
+            if "handle" in context:
+                self._on_failure(context["exception"])
+
+        self._feed_loop.set_exception_handler(fail)
+        async with asyncio.TaskGroup() as tasks:
+            feeds = [tasks.create_task(self.receiver.run()), tasks.create_task(self.durable.run())]
+            await self._feeds_end.wait()
+            await self.receiver.finish(self.subjects.flush)
+            for feed in feeds:
+                feed.cancel()
+
+    async def _drain_feeds(self) -> None:
+        self.durable.pause()
+        await self.receiver.drain()
+
+    def _on_feed_loop(self, work: Coroutine[Any, Any, None]) -> None:
+        done = asyncio.run_coroutine_threadsafe(work, self._feed_loop)
+        while not done.done() and self._receive_thread.is_alive():
+            time.sleep(0.005)
+
+    def _is_writing(self) -> bool:
+        self.database.cut_silent()
+        alive = {thread.name for thread in self._threads if thread.is_alive()}
+        return any(
+            lane.tally.pending and f"writer {lane.number}" in alive and sink.session.problem is None
+            for lane, sink in zip(self.engine.lanes, self.sinks, strict=True)
+        )
+
+    def _end_threads(self) -> None:
+        self._receive_thread.join(5)
+        self._stop.set()
+        self.retention.due.set()
+        for lane in self.engine.lanes:
+            lane.has_work.set()
+            lane.crowded.set()
+        for thread in self._threads:
+            thread.join(0.2)
+            while thread.is_alive() and thread is not self._receive_thread:
+                for session in self.database.sessions:
+                    session.cut()
+                thread.join(0.2)
+        self.keeper.session.close()
+
+    def _spill_all(self) -> bool:
+        safe = True
+        for lane, writer, spiller in zip(self.engine.lanes, self._writers, self._spillers, strict=True):
+            # A batch in doubt gets a file of its own, which the next run checks against the ledger.
+            if (ticks := writer.unwritten()) is not None and spiller.write(ticks, alone=True):
+                lane.release("writer")
+            while spiller.step(time.time_ns(), everything=True):
+                pass
+            safe &= not lane.holds_ticks
+        return safe
+
+    def _unsafe_since(self) -> dict[str | None, int]:
+        outage = self.receiver.outage
+        since = self.engine.unsafe_since(time.time_ns())
+        for source, from_ns in outage[0].items() if outage else ():
+            since[source] = min(from_ns, since.get(source, from_ns))
+        return since
+
+    def _stored_until_ns(self) -> int:
+        """Give the store's heartbeat. It assumes the worst: that the data folder is lost with the process."""
+        last = self.database.start.previous if self.database.start else None
+        until_ns = min(*self._unsafe_since().values(), self.spill.oldest_time_ns)
+        if last and self._accounted_epoch != self.who.epoch and last.epoch > self._accounted_epoch:
+            if not self.receiver.first_subscribed_ns:
+                return min(until_ns, last.safe_ns)
+            reason = "downtime" if last.stopped else "crash"
+            self.engine.notes.add_gap(Gap(last.safe_ns, self.receiver.first_subscribed_ns, reason))
+        self._accounted_epoch = self.who.epoch
+        return until_ns
+
+    def _keep_checkpoint(self) -> None:
+        while True:
+            self._checkpoint(stopped=False, with_rejects=False)
+            if self._stop.wait(1):
+                return
+
+    def _checkpoint(self, *, stopped: bool, with_rejects: bool) -> None:
+        notes, since = self.engine.notes, self._unsafe_since()
+        if not with_rejects and (waiting := notes.rejects()):
+            since[None] = min(since[None], waiting[0].arrival)
+        self.spill.sync()
+        checkpoint.Checkpoint(
+            epoch=self._accounted_epoch, arrival_ns=self._decoder.arrival_ns, stopped=stopped, unsafe_since=since,
+            gaps=notes.gaps(), rejects=notes.rejects() if with_rejects else [],
+        ).save(self._folder)  # fmt: skip

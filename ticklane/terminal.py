@@ -1,0 +1,63 @@
+"""What the commands print."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+_STATE_STYLES = {"live": "green", "catching_up": "yellow", "shedding": "bold red"}
+
+
+def cell(value: object, style: str = "") -> Text:
+    """Show a value as text, never as markup or control codes."""
+    if isinstance(value, Text):
+        return value
+    text = "" if value is None else value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return Text("".join(char if char.isprintable() else repr(char)[1:-1] for char in text), style)
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1) -> Table:
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for number, header in enumerate(headers):
+        result.add_column(cell(header), justify="left" if number < left else "right", overflow="fold")
+    for row in rows:
+        result.add_row(*map(cell, row))
+    return result
+
+
+def _ms(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f} ms" if abs(value) < 10_000 else f"{value / 1000:,.0f} s"
+
+
+def _lane_row(lane: dict[str, Any]) -> list[object]:
+    counts = [f"{lane['depth']:,}", f"{lane['spilled']:,}", f"{lane['busy']:.0%}", f"{lane['batch_size']:,}"]
+    times = [_ms(lane[key]) for key in ("commit_ms", "live_age_ms", "store_lag_ms")]
+    return [lane["lane"], cell(lane["state"], _STATE_STYLES[lane["state"]]), *counts, *times]
+
+
+def _source_row(source: dict[str, Any]) -> list[object]:
+    counts = [f"{source[key]:,.0f}" for key in ("rate", "ticks", "gated")]
+    quiet = cell("" if source["silence_s"] is None else f"{source['silence_s']:,.0f} s", "bold red" * source["silent"])
+    losses = ", ".join(f"{count:,} {reason}" for reason, count in source["losses"].items())
+    return [source["source"], *counts, _ms(source["skew_ms"]), quiet, losses]
+
+
+def status_view(status: dict[str, Any]) -> Group:
+    links = Text("  ").join(
+        Text.assemble(f"{name} ", cell(state, "green" if state == "ok" else "bold red"))
+        for name, state in status["links"].items()
+    )
+    lanes, sources = map(_lane_row, status["lanes"]), map(_source_row, status["sources"])
+    return Group(
+        Text.assemble((f"ticklane {status['name']}", "bold"), f"  up {status['uptime_s']:,} s  ", links),
+        "",
+        table(list(status["ticks"]), [[f"{count:,}" for count in status["ticks"].values()]], left=0),
+        "",
+        table(["lane", "state", "depth", "spilled", "busy", "batch", "commit", "live age", "store lag"], lanes, left=2),
+        "",
+        table(["source", "ticks/s", "ticks", "too old", "skew", "quiet for", "losses"], sources),
+        *(cell(source["warning"], "yellow") for source in status["sources"] if source["warning"]),
+    )

@@ -1,0 +1,38 @@
+"""Compiles or loads every kernel before the first tick, by sending a few through a throwaway engine."""
+
+import time
+
+import numpy as np
+import pyarrow as pa
+
+from feeds.decoder import Decoder
+from feeds.scanner import Scanner
+from lanes.duplicates import Written, firsts
+from lanes.engine import Engine
+from live.frames import Framer
+from store.copy import Encoder
+from ticklane.publisher import arrow_bytes
+from ticklane.settings import parse
+
+_POLICY = '[class.each]\nmatch = ["*:a"]\ninterval = "0s"\n[source.x]\ncontiguous_seq = true'
+
+
+def warm_up() -> None:
+    engine, now_ns = Engine(parse(_POLICY).policy(), lanes=1, ring_ticks=16, series_max=16), time.time_ns()
+    table = pa.table({"symbol": ["b"], "price": [1.0], "seq": [1], "side": ["buy"]})
+    scanner, decoder, framer = Scanner(1), Decoder(engine.table), Framer(engine.table)
+    payloads = b'{"symbol":"a","price":1,"seq":1}', arrow_bytes(table)
+    scanner.feed(b"".join(b"MSG ticks.x 1 %d\r\n%s\r\n" % (len(payload), payload) for payload in payloads))
+    scanned = scanner.next()
+    assert scanned
+    for first in range(len(payloads)):
+        decoded = decoder.decode(scanned.data, scanned.messages, np.full(len(payloads), now_ns), first, now_ns)
+        ticks, singles = engine.admit(decoded.ticks, decoded.places, now_ns, congested=False)
+        messages = singles or engine.conflator.collect(now_ns)
+        assert messages
+        list(framer.frames(messages, 1 << 20, now_ns, np.zeros(1, np.int64)))
+        engine.enqueue(ticks, now_ns)
+    engine.conflator.next_due_ns()
+    engine.unsafe_since(now_ns)
+    firsts(Written(16).suspects(ticks, now_ns), ticks)
+    Encoder(engine.table, 16).encode(ticks)
