@@ -43,7 +43,7 @@ from feeds.rows import (
     blame,
     write_key,
 )
-from lanes.kernel import Bytes, Int64s, Records, constant, copy_bytes, inline, kernel, same_bytes, step
+from lanes.kernel import Bytes, Int64s, Records, constant, copy_bytes, inline, kernel, same_bytes
 from lanes.limits import MESSAGE_BYTES_MAX, MESSAGE_TICKS_MAX, SOURCE_BYTES_MAX
 from lanes.names import NAME
 from lanes.tick import VALUE_COUNT, Ticks
@@ -67,7 +67,9 @@ _DOT = ord(".")
 def _field_named(text: Bytes, start: int, end: int) -> int:
     if end - start < 3:
         return -1
-    field: int = _CANDIDATES[(end - start) * 37 + int(text[end - 1]) * 3 + int(text[start + 2]) & 1023]
+    field: int = _CANDIDATES[
+        (end - start) * 37 + int(text[np.uint64(end - 1)]) * 3 + int(text[np.uint64(start + 2)]) & 1023
+    ]
     if field < 0 or _NAME_ENDS[field + 1] - _NAME_ENDS[field] != end - start:
         return -1
     return field if same_bytes(text, start, end, _NAMES, _NAME_ENDS[field]) else -1
@@ -83,7 +85,7 @@ def _read_string(data: Bytes, at: int, end: int, scratch: Bytes, free: int) -> t
     return after if text_end >= 0 else -NOT_JSON, scratch, free, text_end
 
 
-@step
+@inline
 def _read_tick(
     data: Bytes, at: int, end: int, source: tuple[int, int], tick: Any, row: Any, keys: Bytes, key: int, scratch: Bytes
 ) -> tuple[int, int]:

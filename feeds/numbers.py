@@ -17,7 +17,7 @@ _DIGITS_MAX = 19
 _EXACT_MAX = 2**53
 _POWERS = np.array([float(10**power) for power in range(23)])
 _WHOLE_POWERS = np.array([10**power for power in range(20)], np.uint64)
-_INT64_MAX = 2**63 - 1
+_SCALABLE_MAX = np.uint64(2**63 - 1) // _WHOLE_POWERS
 NUMBER_BYTES_MAX = 1_100
 _strtod: Any = types.ExternalFunction("strtod", types.float64(types.uintp, types.uintp))
 
@@ -30,37 +30,61 @@ def digit(text: Bytes, at: int, end: int) -> int:
 
 
 @inline
+def _read_digits(text: Bytes, at: int, end: int, digits: Any) -> tuple[Any, int]:
+    """Append a run of digits to a number, which wraps around if there are too many."""
+    while at < end:
+        value = np.uint64(text[np.uint64(at)]) - np.uint64(_ZERO)
+        if value > np.uint64(9):
+            break
+        digits, at = digits * np.uint64(10) + value, at + 1
+    return digits, at
+
+
+@step
+def _leading_digits(text: Bytes, start: int, end: int) -> tuple[Any, int, bool]:
+    """Give the digits that 64 bits can hold, how many more there are, and whether any of those is not zero."""
+    digits, kept, dropped, inexact = np.uint64(0), 0, 0, False
+    for at in range(start, end):
+        if text[at] != _DOT and kept < _DIGITS_MAX:
+            digits = digits * np.uint64(10) + np.uint64(text[at] - _ZERO)
+            kept += digits != 0
+        elif text[at] != _DOT:
+            dropped, inexact = dropped + 1, inexact or text[at] != _ZERO
+    return digits, dropped, inexact
+
+
+@step
+def _read_exponent(text: Bytes, at: int, end: int) -> tuple[int, int]:
+    """Read what follows the `e` at a place. If that is no exponent, stay there."""
+    first = at + 1 + (at + 1 < end and text[at + 1] in (_MINUS, _PLUS))
+    after, exponent = first, 0
+    while digit(text, after, end) >= 0:
+        exponent, after = min(exponent * 10 + digit(text, after, end), 100_000), after + 1
+    if after == first:
+        return 0, at
+    return -exponent if text[at + 1] == _MINUS else exponent, after
+
+
+@inline
 def read_decimal(text: Bytes, start: int, end: int) -> Decimal:
     """Read the number at the start of text[start:end]. If there is none, it ends where it starts."""
-    at, digits, power, kept, inexact, seen, in_fraction = start, np.uint64(0), 0, 0, False, False, False
-    negative = at < end and text[at] == _MINUS
-    if negative or (at < end and text[at] == _PLUS):
-        at += 1
-    while at < end:
-        value = digit(text, at, end)
-        if value >= 0:
-            seen = True
-            if kept < _DIGITS_MAX:
-                digits = digits * np.uint64(10) + np.uint64(value)
-                kept += digits != 0
-                power -= in_fraction
-            else:
-                inexact |= value != 0
-                power += not in_fraction
-        elif text[at] == _DOT and not in_fraction:
-            in_fraction = True
-        else:
-            break
-        at += 1
-    if seen and at + 1 < end and text[at] | _LOWER_CASE == _E:
-        after, exponent = at + 1 + (text[at + 1] == _MINUS or text[at + 1] == _PLUS), 0
-        sign = -1 if text[at + 1] == _MINUS else 1
-        while digit(text, after, end) >= 0:
-            exponent = min(exponent * 10 + digit(text, after, end), 100_000)
-            after += 1
-            at = after
-        power += sign * exponent
-    return digits, power, negative, inexact, at if seen else start
+    sign = text[np.uint64(start)] if start < end else 0
+    first = start + (sign == _MINUS) + (sign == _PLUS)
+    digits, at = _read_digits(text, first, end, np.uint64(0))
+    count, power, inexact = at - first, 0, False
+    if at < end and text[np.uint64(at)] == _DOT:
+        fraction = at + 1
+        digits, at = _read_digits(text, fraction, end, digits)
+        count, power = count + at - fraction, fraction - at
+    if not count:
+        return digits, 0, False, False, start
+    if count > _DIGITS_MAX:
+        digits, dropped, inexact = _leading_digits(text, first, at)
+        power += dropped
+    if at < end and text[np.uint64(at)] | _LOWER_CASE == _E:
+        exponent, at = _read_exponent(text, at, end)
+        power += exponent
+    return digits, power, sign == _MINUS, inexact, at
 
 
 @inline
@@ -75,15 +99,12 @@ def nearest_float(number: Decimal, text: Bytes, start: int, scratch: Bytes) -> f
 
 
 @inline
-def whole_digits(digits: Any, power: int) -> int:
-    """Count the digits before the decimal point."""
-    count = 0
-    while count < len(_WHOLE_POWERS) and digits >= _WHOLE_POWERS[count]:
-        count += 1
-    return count + power
+def is_under(digits: Any, power: int, exponent: int) -> bool:
+    """Tell whether digits × 10**power is less than 10**exponent."""
+    return digits < _WHOLE_POWERS[min(max(exponent - power, 0), len(_WHOLE_POWERS) - 1)]  # type: ignore[no-any-return]
 
 
-@step
+@inline
 def scaled(digits: Any, power: int) -> tuple[int, bool]:
     """Give digits × 10**power rounded to an integer, or -1 if 63 bits cannot hold it, and whether it is exact."""
     if digits == 0 or power <= -len(_WHOLE_POWERS):
@@ -92,6 +113,6 @@ def scaled(digits: Any, power: int) -> tuple[int, bool]:
         unit = _WHOLE_POWERS[-power]
         rest = digits % unit
         return np.int64(digits // unit) + (rest >= unit - rest), rest == 0
-    if power >= len(_WHOLE_POWERS) or (digits > np.uint64(_INT64_MAX) // _WHOLE_POWERS[power]):
+    if power >= len(_WHOLE_POWERS) or (digits > _SCALABLE_MAX[power]):
         return -1, False
     return np.int64(digits * _WHOLE_POWERS[power]), True  # type: ignore[return-value]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lanes.kernel import Bytes, copy_bytes, inline, step
+from lanes.kernel import Bytes, copy_bytes, inline
 from lanes.limits import (
     MESSAGE_BYTES_MAX,
     MESSAGE_TICKS_MAX,
@@ -85,7 +85,7 @@ def _append_name(row: Any, field: int, text: Bytes, start: int, end: int, keys: 
     row["key_end"] = copy_bytes(text, start, end, keys, row["key_end"] + 1)
 
 
-@step
+@inline
 def write_key(
     row: Any, keys: Bytes, at: int, subject: Bytes, source: tuple[int, int], symbols: Bytes, symbol: tuple[int, int],
     points: Bytes, point: tuple[int, int],

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from feeds.numbers import digit, read_decimal, scaled, whole_digits
+from feeds.numbers import digit, is_under, read_decimal, scaled
 from feeds.rows import BAD_TIME, NO_OFFSET, TOO_NEW, TOO_OLD
 from lanes.kernel import Bytes, inline, step
 from lanes.units import DAY, SECOND
@@ -17,15 +17,15 @@ _YEARS = (1800, 2200)
 EARLIEST_NS = -62_091 * DAY
 
 
-@step
+@inline
 def epoch_ns(digits: Any, power: int, negative: bool, to_microsecond: bool) -> tuple[int, int]:
     """Give an epoch time in the unit that its size implies, and a fault."""
-    size = whole_digits(digits, power)
-    shift = power + (9 if size <= 11 else 6 if size <= 14 else 3 if size <= 17 else 0)
+    coarseness = is_under(digits, power, 11) + is_under(digits, power, 14) + is_under(digits, power, 17)
+    shift = power + 3 * coarseness
     time_ns = scaled(digits, shift)[0]
     if time_ns < 0:
         return 0, TOO_OLD if negative else TOO_NEW
-    if to_microsecond and power < 0 and size <= 17:
+    if to_microsecond and power < 0 and coarseness:
         time_ns = scaled(digits, shift - 3)[0] * 1_000
     return -time_ns if negative else time_ns, 0
 

@@ -14,7 +14,7 @@ from lanes.lane import Batch, Lane
 from lanes.tick import Reject, Ticks, join
 from lanes.units import DAY, SECOND
 from store.errors import StoreAwayError
-from store.spill import Spill
+from store.spill import Spill, SpillFile
 
 log = logging.getLogger("ticklane")
 
@@ -54,8 +54,7 @@ class _Work:
 
     batch: Batch
     origin: Literal["ring", "spill", "paced"]
-    recovered: bool = False
-    foreign: bool = False
+    file: SpillFile | None = None
     stored: list[Bools] = field(default_factory=list)
 
 
@@ -150,9 +149,9 @@ class Writer:
         return False
 
     def _write(self, work: _Work) -> None:
-        if work.recovered and len(work.batch.ticks):
+        if work.file and work.file.recovered and len(work.batch.ticks):
             earlier = self._sink.resume(work.batch)
-            work.recovered = False
+            work.file.recovered = False
             self._account(Outcome(np.zeros(earlier, np.bool_), []))
             return
         if work.origin != "paced":
@@ -163,7 +162,7 @@ class Writer:
                 self._account(Outcome(np.zeros(0, np.bool_), []))
                 return
         part = _part(work.batch)
-        self._staged = self._sink.stage(part, foreign=work.foreign)
+        self._staged = self._sink.stage(part, foreign=bool(work.file and work.file.share != self._lane.share))
         self._sink.commit()
         now_ns = self._clock()
         lag_ns = now_ns - int(part.ticks["arrival"][0]) if len(part.ticks) else 0
@@ -220,4 +219,4 @@ class Writer:
             return None
         file, ticks = taken
         batch = _perishable(ticks, file.share, lambda _: self._spill.finish(self._lane, file))
-        return _Work(batch, "spill", recovered=file.recovered, foreign=file.share != self._lane.share)
+        return _Work(batch, "spill", file)

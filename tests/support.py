@@ -2,6 +2,7 @@
 
 import numpy as np
 import orjson
+from hypothesis import strategies as st
 
 from feeds.decoder import Decoder
 from feeds.scanner import Scanner
@@ -60,3 +61,25 @@ class Reader:
         decoded = next(slices(self.decoder, frame(payload, subject), now))
         assert not decoded.rejected
         return decoded.ticks.copy(), decoded.places.copy()
+
+
+prices = st.floats(allow_nan=False, allow_infinity=False)
+sizes = st.floats(0, 1e18)
+
+
+def names(size):
+    return st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1, max_size=size)
+
+
+@st.composite
+def ticks(draw, times=st.integers(10**17, NOW)):  # noqa: B008
+    """A sound tick with any mix of fields."""
+    optional = dict.fromkeys(("price", "bid", "ask"), prices)
+    optional |= dict.fromkeys(("size", "bid_size", "ask_size", "total_volume"), sizes)
+    optional |= {
+        "side": st.sampled_from(["buy", "sell"]),
+        "seq": st.integers(-(2**63) + 1, 2**63 - 1),
+        "point": names(16),
+    }
+    tick = draw(st.fixed_dictionaries({"symbol": names(32), "time": times}, optional=optional))
+    return tick | {draw(st.sampled_from(["price", "bid", "ask"])): draw(prices)}

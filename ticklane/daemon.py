@@ -22,7 +22,7 @@ from ticklane.errors import TicklaneError
 from ticklane.files import own_folder
 from ticklane.pipeline import Pipeline
 from ticklane.servers import Nats, Postgres, Server
-from ticklane.settings import POLICY_KEYS, Settings, mask
+from ticklane.settings import POLICY_KEYS, Settings, mask, split_nats
 from ticklane.warm import warm_up
 
 log = logging.getLogger("ticklane")
@@ -61,7 +61,7 @@ class Daemon:
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(own_folder(settings.folder))
             urls = self._private_urls = self._start_private_servers(stack)
-            broker = Broker(locate.nats_urls(settings.nats or urls["nats"]), options if settings.nats else {})
+            broker = Broker(split_nats(settings.nats or urls["nats"]), options if settings.nats else {})
             self._pipeline = pipeline = Pipeline(settings, broker, settings.store or urls["store"], fail)
             logs.keep_warnings(pipeline.engine.notes)
             await self._serve_http(stack, pipeline)

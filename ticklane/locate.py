@@ -5,11 +5,10 @@ import json
 import ssl
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from ticklane.errors import TicklaneError
 from ticklane.files import is_owned, write_private
-from ticklane.settings import DEFAULT_HTTP, Settings, mask
+from ticklane.settings import DEFAULT_HTTP, Settings, split_nats
 
 
 def _path(settings: Settings) -> Path:
@@ -53,17 +52,8 @@ def http_url(settings: Settings) -> str:
     return f"http://{address.replace('0.0.0.0:', '127.0.0.1:').replace('[::]:', '[::1]:')}"
 
 
-def nats_urls(text: str) -> list[str]:
-    urls = [url if "://" in url else f"nats://{url}" for url in map(str.strip, text.split(","))]
-    for url in urls:
-        try:
-            parts = urlsplit(url)
-            sound = parts.scheme in ("nats", "tls") and parts.hostname and parts.port != 0
-        except ValueError:
-            sound = False
-        if not sound:
-            raise TicklaneError(f"nats: {mask(url)!r} is not a NATS URL, such as nats://host:4222 or tls://host:4222")
-    return urls
+def nats_urls(settings: Settings) -> list[str]:
+    return split_nats(server_url(settings, "nats"))
 
 
 def nats_options(settings: Settings) -> dict[str, Any]:

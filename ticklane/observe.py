@@ -68,7 +68,7 @@ def tail(settings: Settings, series: str, count: int | None) -> None:
         subject = "live.>" if is_pattern else f"live.*.{subject_tail(':'.join(split_series(series)))}"
     except ValueError as error:
         raise TicklaneError(str(error)) from None
-    urls, options = locate.nats_urls(locate.server_url(settings, "nats")), locate.nats_options(settings)
+    urls, options = locate.nats_urls(settings), locate.nats_options(settings)
 
     async def follow() -> None:
         async def complain(error: Exception) -> None:

@@ -136,7 +136,7 @@ class Publisher:
         self._error: Exception | None = None
         self._lost: BaseException | None = None
         self._client = Client()
-        connecting = self._connect(locate.nats_urls(locate.server_url(chosen, "nats")), locate.nats_options(chosen))
+        connecting = self._connect(locate.nats_urls(chosen), locate.nats_options(chosen))
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="ticklane publisher", daemon=True)
         self._thread.start()

@@ -1,11 +1,13 @@
 """Settings, from options, TICKLANE_* variables and ticklane.toml, in that order of precedence."""
 
+import contextlib
 import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -56,6 +58,15 @@ def _address(text: str) -> tuple[str, int]:
     if not host or not port.isdecimal() or not 0 < int(port) < 65536:
         raise ValueError(f"{text!r} is not HOST:PORT, for example 127.0.0.1:8700")
     return host.strip("[]"), int(port)
+
+
+def split_nats(text: str) -> list[str]:
+    urls = [url.strip() for url in text.split(",")]
+    with contextlib.suppress(ValueError):
+        if all(url.scheme in ("nats", "tls") and url.hostname and url.port != 0 for url in map(urlsplit, urls)):
+            return urls
+    # The text is not repeated, since it may hold a password.
+    raise TicklaneError("nats: write URLs such as nats://host:4222 or tls://host:4222, with commas between them")
 
 
 class ClassSettings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -188,6 +199,8 @@ def parse(text: str, overrides: Mapping[str, object] | None = None) -> Settings:
         sources={name: _convert(table, SourceSettings, f"source.{name}.") for name, table in sources.items()},
     )
     _ = settings.policy(), settings.address, settings.spill_limit_bytes, settings.durable_limit_bytes
+    if settings.nats:
+        split_nats(settings.nats)
     return settings
 
 

@@ -38,7 +38,7 @@ begin
         );
     end if;
 end $$;
-create index on ticklane_private.ticks (series, time);
+create index on ticklane_private.ticks (series, time) with (deduplicate_items = off);
 
 -- The ledger: one row for each batch, in the batch's own transaction. A writer is an instance and a lane.
 create table ticklane_private.batches (

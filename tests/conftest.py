@@ -1,0 +1,71 @@
+import contextlib
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import rig
+from tests.proxy import Proxy
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    server = rig.start_postgres(tmp_path_factory.mktemp("postgres"), config="shared_buffers = 256MB\nfsync = off")
+    yield server
+    server.stop()
+    shutil.rmtree(server.folder)
+
+
+@pytest.fixture
+def store(postgres):
+    url = rig.new_database(postgres)
+    yield url
+    rig.sql(postgres.url, f"drop database {url.rpartition('/')[2]} with (force)")
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def broker(tmp_path, stack):
+    server = rig.start_nats(tmp_path / "nats")
+    stack.callback(server.stop)
+    return server
+
+
+@pytest.fixture
+def wire(broker, stack):
+    return stack.enter_context(contextlib.closing(rig.Wire(broker.url)))
+
+
+@pytest.fixture
+def proxy(stack):
+    return lambda url: stack.enter_context(contextlib.closing(Proxy(url)))
+
+
+@pytest.fixture
+def daemon(tmp_path, broker, store, stack):
+    """Starts a daemon, by default on the test's own broker and database."""
+
+    def start(config="", *, folder="a", wait=True, **options):
+        started = rig.Daemon(tmp_path / folder, config=config, **{"nats": broker.url, "store": store} | options)
+        stack.callback(lambda: print(started.log))
+        stack.callback(started.kill)
+        return started.start(wait=wait)
+
+    return start
+
+
+@pytest.fixture
+def samples():
+    if not rig.SAMPLES.is_dir():
+        pytest.skip("the market data samples are not on this machine")
+    return rig.SAMPLES

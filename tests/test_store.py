@@ -1,0 +1,216 @@
+"""The writer against real PostgreSQL, with no daemon."""
+
+import concurrent.futures
+import contextlib
+import time
+
+import psycopg
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from feeds.rows import FIELDS
+from lanes.units import DAY, MS
+from store import ledger, notes, schema
+from store.database import Database
+from store.errors import FencedError, StoreAwayError, StoreRefusedError
+from store.keeper import Keeper
+from store.retention import Retention
+from store.spill import Spill
+from store.timescale import TimescaleSink
+from store.writer import Writer
+from tests import rig
+from tests.support import NOW, Reader, make_engine, ticks
+
+COLUMNS = ", ".join(name.replace("time", "time_ns") for name in FIELDS)
+
+
+class Bench:
+    """One run of a daemon's store side, stepped by the test."""
+
+    def __init__(self, url, folder, config=""):
+        self.url, self.engine = url, make_engine(config, ring_ticks=100_000)
+        self.database = Database(url, ledger.Identity("main", time.time_ns()), lanes=1)
+        self.reader, spill = Reader(self.engine), Spill(folder, self.engine, limit_bytes=10**9)
+        sink = TimescaleSink(self.database, self.engine, 0, spilled_ns=0)
+        self.writer = Writer(self.engine, self.engine.lanes[0], sink, spill, time.time_ns)
+        self.keeper = Keeper(self.database, self.engine, lambda: 0)
+        self.retention = Retention(self.database, self.engine.table, lambda: 2**62)
+
+    def write(self, sent):
+        records = self.reader.ticks(sent)[0]
+        self.engine.sources.observe(records)
+        self.engine.enqueue(records, NOW)
+        for _ in range(1000):
+            with contextlib.suppress(StoreAwayError):
+                if not self.writer.step():
+                    return {fate: n for fate, n in self.engine.counts().items() if n and fate != "received"}
+        raise AssertionError("the writer does not finish")
+
+    def close(self):
+        for session in self.database.sessions:
+            session.close()
+
+
+def stored(url):
+    rows = rig.sql(url, f"select {COLUMNS} from ticklane.ticks order by arrival")
+    return [{name: value for name, value in zip(FIELDS, row, strict=True) if value is not None} for row in rows]
+
+
+@pytest.fixture(scope="module")
+def plain_postgres(tmp_path_factory):
+    server = rig.start_postgres(
+        tmp_path_factory.mktemp("plain"), timescale=False, config="shared_buffers = 64MB\nfsync = off"
+    )
+    yield server
+    server.stop()
+
+
+@pytest.fixture(params=["timescale", "plain"])
+def either(request):
+    if request.param == "timescale":
+        return request.getfixturevalue("store")
+    return rig.new_database(request.getfixturevalue("plain_postgres"))
+
+
+@pytest.fixture
+def bench(tmp_path, stack):
+    return lambda url, config="": stack.enter_context(contextlib.closing(Bench(url, tmp_path, config)))
+
+
+def trades(count, start=0, **fields):
+    return [
+        {"symbol": "A", "time": NOW - 10**12 + i * MS, "price": float(i)} | fields for i in range(start, start + count)
+    ]
+
+
+def test_any_tick_survives_the_round_trip(either, bench):
+    running = bench(either)
+    times = st.integers(NOW - DAY, NOW) | st.integers(-(10**18) - 1000, -(10**18))
+
+    @settings(max_examples=100)
+    @given(st.lists(ticks(times), min_size=1, max_size=8, unique_by=lambda tick: tick.get("seq") or id(tick)))
+    def check(sent):
+        running.write(sent)
+        assert stored(either) == sent
+        assert not rig.sql(either, "select from ticklane.ticks where time <> ticklane_private.to_time(time_ns)")
+        rig.sql(either, "delete from ticklane_private.ticks")
+
+    check()
+
+
+def test_ticks_are_in_one_hypertable_with_one_index_and_no_trigger_of_ours(store, bench):
+    bench(store).write(trades(1))
+    assert rig.sql(store, "select hypertable_name from timescaledb_information.hypertables") == [("ticks",)]
+    assert rig.sql(store, "select count(*) from pg_indexes where tablename = 'ticks'") == [(1,)]
+    assert rig.sql(store, "select tgname from pg_trigger where not tgisinternal and tgname not like 'ts\\_%'") == []
+
+
+def test_daemons_that_start_together_migrate_once_and_a_newer_store_is_refused(either):
+    def migrate(_):
+        with psycopg.connect(either, autocommit=True) as connection:
+            schema.migrate(connection)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(migrate, range(4)))
+    assert rig.sql(either, "select count(*) from ticklane_private.migrations") == [(len(schema.MIGRATIONS),)]
+    rig.sql(either, "insert into ticklane_private.migrations values (999)")
+    with pytest.raises(StoreRefusedError, match="newer than this program"):
+        migrate(0)
+
+
+def test_duplicates_follow_the_definition_also_after_a_restart(either, bench):
+    tick = {"symbol": "A", "time": NOW - 5 * MS, "price": 0.0, "seq": 7}
+    same = [tick, tick | {"time": tick["time"] + 999_999}, tick | {"size": 5.0}, tick | {"price": -0.0}]
+    changes = [{"symbol": "B"}, {"point": "5Y"}, {"seq": 6}, {"time": tick["time"] - 1}, {"price": 1.0}, {"bid": 1.0}]
+    others, bare = [tick | change for change in changes], {"symbol": "A", "time": NOW, "price": 1.0}
+    assert bench(either).write([*same, *others, bare, bare]) == {"stored": 9, "duplicate": 3}
+    again = bench(either)
+    assert again.write([*others, *same, bare, tick | {"point": "2Y"}]) == {"stored": 2, "duplicate": 10}
+    assert stored(either)[:9] == [tick, *others, bare, bare]
+
+
+@pytest.mark.parametrize("fault", ["request", "reply"])
+def test_a_lost_commit_is_neither_repeated_nor_forgotten(store, bench, proxy, fault):
+    link = proxy(store)
+    running = bench(link.url)
+    link.commit_fault = fault
+    assert running.write(trades(100)) == {"stored": 100}
+    assert link.commit_fault is None
+    assert stored(store) == trades(100)
+
+
+def test_a_row_that_the_database_refuses_becomes_a_reject_and_its_batch_is_stored(either, bench):
+    running = bench(either)
+    running.write(trades(1))
+    rig.sql(either, "alter table ticklane_private.ticks add constraint lucky check (price not in (13, 666))")
+    sent = [tick | {"seq": int(tick["price"])} for tick in trades(1000, 1)]
+    assert running.write(sent) == {"stored": 999, "rejected": 2}
+    assert stored(either)[1:] == [tick for tick in sent if tick["price"] not in (13, 666)]
+    rows = rig.sql(
+        either, "select convert_from(body, 'UTF8')::json, reason like '%lucky%' from ticklane.rejects order by time"
+    )
+    assert rows == [(sent[12], True), (sent[665], True)]
+
+
+def test_a_batch_over_many_days_is_stored_in_parts(either, bench):
+    sent = [{"symbol": "A", "time": NOW - day * DAY, "price": 1.0} for day in range(100)]
+    assert bench(either).write(sent) == {"stored": 100}
+    assert stored(either) == sent
+    assert rig.sql(either, "select max(ticks) from ticklane_private.batches") == [(32,)]
+
+
+def test_a_stale_writer_is_fenced_even_after_the_ledger_is_pruned(store, bench):
+    old, new = bench(store), bench(store)
+    old.write(trades(1))
+    for start in range(1, 5):
+        new.write(trades(1, start))
+    rig.sql(store, "update ticklane_private.batches set committed = committed - interval '1 hour'")
+    new.retention.enforce(NOW)
+    assert rig.sql(store, "select count(*) from ticklane_private.batches where ticks > 0") == [(1,)]
+    with pytest.raises(FencedError):
+        old.write(trades(1, 5))
+    assert stored(store) == trades(5)
+
+
+def test_commits_that_the_store_has_lost_become_a_gap(store, bench):
+    running = bench(store)
+    running.write(trades(5))
+    running.write(trades(5, 5))
+    rig.sql(
+        store, "delete from ticklane_private.batches where number = (select max(number) from ticklane_private.batches)"
+    )
+    rig.sql(store, "select pg_terminate_backend(pid, 5000) from pg_stat_activity where application_name like '% w0.'")
+    running.write(trades(1, 10))
+    [gap] = running.engine.notes.gaps()
+    assert (gap.reason, gap.from_ns, gap.to_ns) == ("store_lost", trades(1, 5)[0]["time"], trades(1, 9)[0]["time"] + 1)
+
+
+def test_retention_drops_whole_chunks_where_the_classes_allow_and_deletes_elsewhere(either, bench):
+    running = bench(either, '[class.default]\nkeep_ticks = "10d"\n[class.fx]\nmatch = ["x:FX"]\nkeep_ticks = "2d"')
+    sent = [
+        {"symbol": symbol, "time": NOW - days * DAY, "price": float(days)}
+        for symbol in ("A", "FX")
+        for days in (1, 5, 20)
+    ]
+    running.write(sent)
+    running.keeper.save()
+    running.retention.enforce(NOW)
+    assert [(tick["symbol"], tick["price"]) for tick in stored(either)] == [("A", 1), ("A", 5), ("FX", 1)]
+    with psycopg.connect(either) as connection:
+        assert schema.stored_days(connection) == [NOW // DAY - 5, NOW // DAY - 1]
+    gaps = rig.sql(either, "select symbol, from_ns, to_ns from ticklane.gaps where reason = 'expired' order by 1")
+    assert gaps == [("A", NOW - 20 * DAY, (NOW // DAY - 10) * DAY), ("FX", NOW - 20 * DAY, (NOW // DAY - 2) * DAY)]
+    assert running.write(sent[2:3])["stored"] == 7
+    running.retention.enforce(NOW)
+    assert len(stored(either)) == 3
+
+
+def test_rejects_past_the_bound_leave_a_gap_with_their_count(store, bench, monkeypatch):
+    running = bench(store)
+    running.engine.notes.add_rejects(running.reader(*[b"bad"] * 5)[1], 5)
+    running.keeper.save()
+    monkeypatch.setattr(notes, "REJECTS_KEPT", 2)
+    running.retention.enforce(NOW)
+    assert rig.sql(store, "select count(*) from ticklane.rejects") == [(2,)]
+    assert rig.sql(store, "select reason, source, count from ticklane.gaps") == [("rejects_full", "x", 3)]
