@@ -68,7 +68,7 @@ def kill(server):
 def sql(url, query, parameters=None):
     with psycopg.connect(url, autocommit=True) as connection:
         cursor = connection.execute(query, parameters)
-        return cursor.fetchall() if cursor.description else None
+        return cursor.fetchall() if cursor.description is not None else None
 
 
 def new_database(server):

@@ -22,7 +22,8 @@ from ticklane import Publisher, TicklaneError
 
 SYMBOLS = {
     "BRK.B": "BRK%2EB", "EUR/USD": "EUR%2FUSD", "EUR.USD": "EUR%2EUSD", "A B": "A%20B", "*": "%2A", ">": "%3E",
-    "日経": "%E6%97%A5%E7%B5%8C", "brk.b": "brk%2Eb", "'); drop table x;--\r\n": "%27%29%3B%20drop%20table%20x%3B--%0D%0A",
+    "日経": "%E6%97%A5%E7%B5%8C", "brk.b": "brk%2Eb",
+    "'); drop table x;--\r\n": "%27%29%3B%20drop%20table%20x%3B--%0D%0A",
 }  # fmt: skip
 
 

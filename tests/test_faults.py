@@ -32,9 +32,10 @@ def prices(url):
 
 def all_explained(url, sent, reasons):
     stored = prices(url)
-    assert len(stored) == len(stored := set(stored))
+    assert len(stored) == len(set(stored))
     gaps = rig.sql(url, "select from_ns, to_ns, symbol from ticklane.gaps where reason = any(%s)", [reasons])
-    missing = [tick for tick in sent if tick["price"] not in stored]
+    absent = {tick["price"] for tick in sent} - set(stored)
+    missing = [tick for tick in sent if tick["price"] in absent]
     return missing and all(any(a <= t["time"] < b and s in (None, t["symbol"]) for a, b, s in gaps) for t in missing)
 
 
@@ -179,8 +180,8 @@ def test_a_lane_that_is_stuck_holds_up_no_other(daemon, wire, store):
 
 def test_a_thread_that_dies_takes_the_process_down_and_its_ticks_are_kept(daemon, wire, tmp_path, store):
     program = tmp_path / "faulty"
-    program.write_text(f"#!{sys.executable}\nimport store.copy, ticklane.cli\nstore.copy.Encoder._table = property(lambda self: 1 / 0"
-        " if self._rows_max > 16 else self.table, lambda self, table: setattr(self, 'table', table))\nticklane.cli.main()")  # fmt: skip
+    fault = "store.timescale.TimescaleSink.stage = lambda *_, **__: 1 / 0"
+    program.write_text(f"#!{sys.executable}\nimport store.timescale, ticklane.cli\n{fault}\nticklane.cli.main()")
     program.chmod(0o755)
     running = daemon(program=program)
     wire.publish(numbered(0, 10))

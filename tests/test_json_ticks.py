@@ -146,7 +146,8 @@ def test_an_unreadable_message_is_one_reject(payload, reason):
     )
 )
 def test_damage_never_reaches_a_neighbour_and_sound_json_is_never_called_unreadable(edits):
-    payload = rb'[{"symbol":"a\u00e9\n","price":1.5e2,"x":{"y":[true,null,"]"]},"time":"2027-01-05T10:00:00Z"},{"symbol":"B","bid":"2"}]'
+    payload = rb'[{"symbol":"a\u00e9\n","price":1.5e2,"x":{"y":[true,null,"]"]},'
+    payload += b'"time":"2027-01-05T10:00:00Z"},{"symbol":"B","bid":"2"}]'
     for at, cut, inserted in edits:
         payload = payload[:at] + inserted + payload[at + cut :]
     found, rejects = read(GOOD, payload, GOOD)

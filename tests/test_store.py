@@ -103,7 +103,8 @@ def test_ticks_are_in_one_hypertable_with_one_index_and_no_trigger_of_ours(store
     bench(store).write(trades(1))
     assert rig.sql(store, "select hypertable_name from timescaledb_information.hypertables") == [("ticks",)]
     assert rig.sql(store, "select count(*) from pg_indexes where tablename = 'ticks'") == [(1,)]
-    assert rig.sql(store, "select tgname from pg_trigger where not tgisinternal and tgname not like 'ts\\_%'") == []
+    triggers = rig.sql(store, "select tgname from pg_trigger where tgrelid = 'ticklane_private.ticks'::regclass")
+    assert set(triggers) <= {("ts_insert_blocker",)}
 
 
 def test_daemons_that_start_together_migrate_once_and_a_newer_store_is_refused(either):
