@@ -156,9 +156,10 @@ class Durable:
 
     def _follow(self, found: stream.Stream, positions: Mapping[str, int]) -> None:
         if found.identity != self._identity:
-            if self._identity:
+            cursors = Cursors(positions, f"durable {found.identity} ")
+            if self._identity or (not cursors.furthest and any(name.startswith("durable") for name in positions)):
                 self._record_loss(time.time_ns(), None)
-            self._identity, self._cursors = found.identity, Cursors(positions, f"durable {found.identity} ")
+            self._identity, self._cursors = found.identity, cursors
             self._handed = self._cursors.complete
             self._stored = [self._handed for _ in self._engine.lanes]
 
@@ -274,6 +275,6 @@ class Durable:
             self._live.offer(ticks.compress(stored), positions[stored] >> PLACE_BITS, time.time_ns())
 
     def _record_loss(self, until_ns: int, messages: int | None) -> None:
-        log.error("The durable stream has lost %s messages that were never stored", messages or "or may have lost")
+        log.error("The durable stream was purged or made anew, and lost messages (%s)", messages or "number unknown")
         from_ns = self._handed_ns - self._engine.table.policy.max_age_ns if self._handed_ns else 0
         self._engine.notes.add_gap(Gap(from_ns, until_ns + 1, "durable_lost"))

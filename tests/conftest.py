@@ -52,7 +52,7 @@ def proxy(stack):
 
 
 @pytest.fixture
-def daemon(tmp_path, broker, store, stack):
+def daemon(tmp_path, store, broker, stack):
     """Starts a daemon, by default on the test's own broker and database."""
 
     def start(config="", *, folder="a", wait=True, **options):

@@ -98,6 +98,7 @@ def test_what_is_shed_is_the_oldest_and_is_counted_in_gaps(daemon, wire, store, 
     wire.publish(*(sent := numbered(0, 20_000)))
     wait_for(lambda: running.counts()["received"] == 20_000 and "shedding" in states(running))
     link.mend()
+    wait_for(lambda: running.get("status")["links"]["store"] == "ok")
     counts = running.settle(20_000)
     wait_for(
         lambda: (
