@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
@@ -93,7 +95,8 @@ class Durable:
         # The last message handed to the lanes, its time, and the last that each lane has stored.
         self._handed = self._handed_ns = 0
         self._stored = [0 for _ in engine.lanes]
-        self._waiting_ticks = self._waiting_bytes = self._waiting_slices = 0
+        self._waiting_ticks = self._waiting_bytes = 0
+        self._waiting_since = [deque[int]() for _ in engine.lanes]
         self._consumer = b""
         self._delivered = self._wanted = 0
         self._changed = asyncio.Event()
@@ -102,6 +105,12 @@ class Durable:
     async def run(self) -> None:
         self._loop = asyncio.get_running_loop()
         await stay_linked(self._broker, "durable", self._take, self._use, self._on_loss)
+
+    @property
+    def behind_since_ns(self) -> int | None:
+        """When the oldest message that is not stored yet reached the stream, as far as that is known."""
+        waiting = [time_ns for slices in self._waiting_since for time_ns in itertools.islice(slices.copy(), 1)]
+        return min(waiting, default=self._handed_ns if self.backlog else None)
 
     def pause(self) -> None:
         """Hand the lanes nothing more."""
@@ -165,7 +174,11 @@ class Durable:
 
     def _has_room(self) -> bool:
         room = self._waiting_ticks < _WAITING_TICKS_PER_LANE * len(self._stored) and not self._paused
-        return room and self._waiting_bytes < _WAITING_BYTES_MAX and self._waiting_slices < _WAITING_SLICES_MAX
+        return (
+            room
+            and self._waiting_bytes < _WAITING_BYTES_MAX
+            and max(map(len, self._waiting_since)) < _WAITING_SLICES_MAX
+        )
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -242,7 +255,8 @@ class Durable:
         for lane, rows in zip(engine.lanes, shares, strict=True):
             own, own_rejects = ticks.take(rows), [] if lane.number else rejects
             size = sum(len(reject.body) + 200 for reject in own_rejects)
-            self._count_waiting(len(own), size, 1)
+            self._count_waiting(len(own), size)
+            self._waiting_since[lane.number].append(int(times_ns[first]))
             stored = functools.partial(self._on_stored, self._stored, lane.number, last, own, positions[rows], size)
             lane.paced.append(
                 Batch(
@@ -256,10 +270,9 @@ class Durable:
             )
             lane.has_work.set()
 
-    def _count_waiting(self, ticks: int, size: int, slices: int) -> None:
+    def _count_waiting(self, ticks: int, size: int) -> None:
         self._waiting_ticks += ticks
         self._waiting_bytes += size
-        self._waiting_slices += slices
 
     def _from_writer(self, callback: Callable[[Bools], None], stored: Bools) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed, and nothing goes live any more.
@@ -269,7 +282,8 @@ class Durable:
         self, progress: list[int], lane: int, last: int, ticks: Ticks, positions: Int64s, size: int, stored: Bools
     ) -> None:
         progress[lane] = last
-        self._count_waiting(-len(ticks), -size, -1)
+        self._count_waiting(-len(ticks), -size)
+        self._waiting_since[lane].popleft()
         self._changed.set()
         if stored.any():
             self._live.offer(ticks.compress(stored), positions[stored] >> PLACE_BITS, time.time_ns())

@@ -6,7 +6,8 @@ import numpy as np
 
 from feeds.numbers import digit, is_under, read_decimal, scaled
 from feeds.rows import BAD_TIME, NO_OFFSET, TOO_NEW, TOO_OLD
-from lanes.kernel import Bytes, inline, step
+from lanes.kernel import Bytes, constant, inline, kernel, step
+from lanes.tick import LATEST, NEVER
 from lanes.units import DAY, SECOND
 
 _DASH, _PLUS, _COLON, _DOT, _COMMA, _SPACE, _T, _Z = b"-+:., tz"
@@ -92,3 +93,18 @@ def text_ns(text: Bytes, start: int, end: int) -> tuple[int, int]:
     if number_end == end > start:
         return epoch_ns(digits, power, negative, False)
     return _iso_ns(text, start, end)
+
+
+@kernel
+def _whole_text_ns(text: Bytes) -> tuple[int, int]:
+    return text_ns(text, 0, len(text))
+
+
+def parse_time(text: str) -> int:
+    """Read the end of a span. One that is out of range stands for all time in its direction."""
+    time_ns, fault = _whole_text_ns(constant(text.encode(errors="replace")))
+    if fault == NO_OFFSET:
+        raise ValueError(f"{text[:60]!r} has no offset. Write for example 2027-01-05T09:30:00Z, or end it with +05:30")
+    if fault == BAD_TIME:
+        raise ValueError(f"{text[:60]!r} is neither an epoch time nor ISO 8601. In a URL, + is written %2B")
+    return {TOO_OLD: NEVER, TOO_NEW: LATEST}.get(fault, time_ns)

@@ -6,7 +6,7 @@ import numpy as np
 
 from lanes.kernel import Int32s, Int64s, Records, inline, kernel, step
 from lanes.limits import POINTS_MAX, SOURCES_MAX
-from lanes.newest import ANY, NEWEST, merge
+from lanes.newest import ANY, NEWEST, forget_parts, merge
 from lanes.table import SeriesTable
 from lanes.tick import LATEST, Ticks
 from lanes.units import SECOND
@@ -198,6 +198,9 @@ class Conflator:
         )  # fmt: skip
         self._spent_until_ns = spent_until_ns + messages * cost_ns
         return Messages(self._rows[:count], self._groups[:count]) if count else None
+
+    def forget(self, slots: Int64s, from_ns: int, to_ns: int) -> None:
+        forget_parts(self._newest, slots, from_ns, to_ns)
 
     def next_due_ns(self) -> int | None:
         """Give the time at which `collect` will next have something."""

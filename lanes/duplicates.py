@@ -69,6 +69,9 @@ class Recent:
         self._turns = np.zeros(_RECENT_BUCKETS, np.uint8)
         self._seed = secrets.randbits(62) | 1 << 62
 
+    def forget(self) -> None:
+        self._seed += 1
+
     def repeats(self, ticks: Ticks) -> Bools | None:
         """Remember ticks, and flag those that were seen before. None means that all are new."""
         repeated = np.empty(len(ticks), np.bool_)

@@ -10,6 +10,7 @@ from lanes.duplicates import Recent
 from lanes.kernel import Int64s, Records, kernel
 from lanes.lane import Lane
 from lanes.limits import SOURCES_MAX
+from lanes.minutes import Minutes
 from lanes.notes import Gap, Notes
 from lanes.policy import Policy
 from lanes.skips import Hole, Skips
@@ -17,6 +18,7 @@ from lanes.sources import Sources
 from lanes.table import STORE_NONE, SeriesTable
 from lanes.tally import Tally, total
 from lanes.tick import LATEST, NEVER, Ticks
+from lanes.window import Window
 
 log = logging.getLogger("ticklane")
 
@@ -49,9 +51,9 @@ def _find_oldest(ticks: Ticks, slots: Records, oldest: Int64s) -> None:
 
 
 class Engine:
-    """The receive thread calls `admit` and `enqueue`, and the main thread `review`. Any thread may call the rest."""
+    """The receive thread calls `admit`, `enqueue` and `forget`, the main thread `review`, and any the rest."""
 
-    def __init__(self, policy: Policy, *, lanes: int, ring_ticks: int, series_max: int) -> None:
+    def __init__(self, policy: Policy, *, lanes: int, ring_ticks: int, series_max: int, window_bytes: int) -> None:
         self.table = SeriesTable(policy, lanes=lanes, capacity=series_max)
         self.lanes = [Lane(number, lanes=lanes, ring_ticks=ring_ticks // lanes) for number in range(lanes)]
         self.notes = Notes()
@@ -59,6 +61,8 @@ class Engine:
         self.tally = Tally()
         self.conflator = Conflator(self.table)
         self.sources = Sources(self.table, self.notes, self.conflator.gated)
+        self.window = Window(self.table, budget_bytes=window_bytes)
+        self.minutes = Minutes(series_max)
         self._recent = Recent(series_max)
         self._skips = Skips(self.table, self._record_skip)
 
@@ -68,6 +72,7 @@ class Engine:
             new = np.flatnonzero(~repeated)
             ticks, origins = ticks.take(new), origins[new]
         self.sources.observe(ticks)
+        self.window.add(ticks, now_ns)
         if self.table.policy.contiguous_sources:
             self._skips.observe(ticks, now_ns)
         return ticks, self.conflator.offer(ticks, origins, now_ns, congested=congested)
@@ -95,6 +100,13 @@ class Engine:
                 lane.has_work.set()
                 if lane.is_crowded:
                     lane.crowded.set()
+
+    def forget(self, head: int, from_ns: int, to_ns: int) -> None:
+        """Clear from memory a span whose ticks have been deleted, so that corrected ones can be sent again."""
+        slots = np.array([head, *self.table.points_of(head).values()])
+        self.window.forget(head, slots, from_ns, to_ns)
+        self.conflator.forget(slots, from_ns, to_ns)
+        self._recent.forget()
 
     def count_reject(self, source: str, reason: str, count: int = 1) -> None:
         log.warning("Rejected input from source %s: %s", source, reason)

@@ -9,6 +9,8 @@ from lanes.limits import SOURCE_BYTES_MAX
 
 NAME = re.compile(rf"[A-Za-z0-9_-]{{1,{SOURCE_BYTES_MAX}}}")
 NAME_RULE = f"1 to {SOURCE_BYTES_MAX} letters, digits, _ or -"
+# The start of text that a spreadsheet would run. In CSV it gets an apostrophe in front.
+FORMULA = r"^([-=+@\t\r])"
 
 
 def split_series(series: str) -> tuple[str, str]:

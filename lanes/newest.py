@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lanes.kernel import inline, step
+from lanes.kernel import Bools, Int64s, Records, inline, kernel, step
 from lanes.tick import (
     ASK,
     ASK_SIZE,
@@ -15,6 +15,9 @@ from lanes.tick import (
     SKEW_MAX_NS,
     TOTAL_VOLUME,
     VALUE_COUNT,
+    Ticks,
+    blank_ticks,
+    join,
 )
 
 # Each part has its own clock, so a late quote can still be the newest quote.
@@ -86,3 +89,52 @@ def merge(newest: Any, tick: Any) -> None:
     _merge_side(newest, ASK_SIDE, tick, ASK, ASK_SIZE)
     if not np.isnan(tick["values"][TOTAL_VOLUME]) and _wins(newest, TOTAL, tick):
         newest["values"][TOTAL_VOLUME] = tick["values"][TOTAL_VOLUME]
+
+
+# The values that belong to each part.
+PART_COLUMNS = {TRADE: [PRICE, SIZE], BID_SIDE: [BID, BID_SIZE], ASK_SIDE: [ASK, ASK_SIZE], TOTAL: [TOTAL_VOLUME]}
+
+
+def having(ticks: Ticks, part: int) -> Bools:
+    """Flag the ticks that set a part."""
+    value, *size = (ticks["values"][:, column] for column in PART_COLUMNS[part])
+    flags: Bools = ~np.isnan(value) | (size[0] == 0 if part in (BID_SIDE, ASK_SIDE) else False)
+    return flags
+
+
+@kernel
+def _merge_all(ticks: Ticks, owners: Int64s, rows: Records) -> None:
+    for i in range(len(ticks)):
+        merge(rows[owners[i]], ticks[i])
+
+
+def newest_of(ticks: Ticks) -> Records:
+    """Give the newest values of each slot, from ticks in order of arrival."""
+    slots, owners = np.unique(ticks["slot"], return_inverse=True)
+    rows = np.zeros(len(slots), NEWEST)
+    _merge_all(ticks, owners, rows)
+    return rows
+
+
+def as_ticks(rows: Records) -> Ticks:
+    """Give one tick for each known part, which merge back into the same values."""
+    parts = []
+    for part, columns in PART_COLUMNS.items():
+        own = rows.compress(rows["known"] >> part & 1)
+        ticks = blank_ticks(len(own))
+        ticks["slot"], ticks["time"], ticks["seq"] = own["slot"], own["times"][:, part], own["seqs"][:, part]
+        ticks["arrival"] = np.where(own["ahead"] >> part & 1, 0, ticks["time"])
+        ticks["values"][:, columns], ticks["side"] = own["values"][:, columns], own["side"] * (part == TRADE)
+        parts.append(ticks)
+    # A part that is stamped ahead goes first, so that it yields to the others as it did before.
+    ticks = join(parts)
+    return ticks.take(np.argsort(ticks["arrival"], kind="stable"))
+
+
+def forget_parts(rows: Records, slots: Int64s, from_ns: int, to_ns: int) -> None:
+    """Clear the values of some slots that come from a span."""
+    for slot in slots.tolist():
+        row = rows[slot]
+        for part in np.flatnonzero((row["times"] >= from_ns) & (row["times"] < to_ns)).tolist():
+            row["known"] &= 0xFF ^ 1 << part
+            row["values"][PART_COLUMNS.get(part, [])] = np.nan

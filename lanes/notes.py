@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from lanes.tick import Reject
+from lanes.tick import LATEST, NEVER, Reject
 from lanes.units import SECOND
 
 # Past this many unwritten gaps, further ones widen a single gap over all sources.
@@ -49,6 +49,11 @@ class Notes:
         self._lock = threading.RLock()
         self._unwritten: dict[int, Gap] = {}
         self._latest: dict[tuple[str, str | None, str | None], Gap] = {}
+        # For readers: gaps by source and symbol, complete for spans from `known_since_ns` on.
+        self._known: dict[tuple[str | None, str | None], dict[int, Gap]] = {}
+        self._known_order: deque[Gap] = deque()
+        self.known_since_ns = LATEST
+        self._forgotten_ns = NEVER
         self._rejects: deque[Reject] = deque()
         self._reject_bytes = 0
         self.events: deque[Event] = deque(maxlen=EVENTS_MAX)
@@ -65,8 +70,36 @@ class Notes:
                 if crowded or (touches and not exact):
                     gap = latest.widened(gap)
             self._latest[key] = self._unwritten[gap.id] = gap
+            self._know(gap)
             if len(self._latest) > GAPS_MAX:
                 del self._latest[next(iter(self._latest))]
+
+    def recall(self, gaps: list[Gap]) -> None:
+        """Take in the store's newest gaps, newest first, of which there are at most GAPS_MAX."""
+        with self._lock:
+            for gap in reversed(gaps):
+                if gap.id not in self._known.get((gap.source, gap.symbol), ()):
+                    self._know(gap)
+            self.known_since_ns = max(gaps[-1].to_ns if len(gaps) == GAPS_MAX else NEVER, self._forgotten_ns)
+
+    def gaps_of(self, series: str, from_ns: int, to_ns: int) -> list[Gap]:
+        source, _, symbol = series.partition(":")
+        with self._lock:
+            groups = filter(None, map(self._known.get, ((None, None), (source, None), (source, symbol))))
+            return [gap for group in groups for gap in group.values() if gap.to_ns > from_ns and gap.from_ns < to_ns]
+
+    def _know(self, gap: Gap) -> None:
+        group = self._known.setdefault((gap.source, gap.symbol), {})
+        if gap.id not in group:
+            self._known_order.append(gap)
+        group[gap.id] = gap
+        if len(self._known_order) > 2 * GAPS_MAX:
+            oldest = self._known_order.popleft()
+            group = self._known[oldest.source, oldest.symbol]
+            self._forgotten_ns = max(self._forgotten_ns, group.pop(oldest.id).to_ns)
+            self.known_since_ns = max(self.known_since_ns, self._forgotten_ns)
+            if not group:
+                del self._known[oldest.source, oldest.symbol]
 
     def gaps(self) -> list[Gap]:
         with self._lock:

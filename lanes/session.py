@@ -14,6 +14,13 @@ _CLOCK = r"((?:[01]?\d|2[0-3]):[0-5]\d|24:00)"
 _DAY_MINUTES = 24 * 60
 
 
+def zone_named(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except KeyError, OSError, ValueError:
+        raise ValueError(f"{name!r} is not a time zone: write for example America/Chicago") from None
+
+
 def _minutes(clock: str) -> int:
     hours, minutes = clock.split(":")
     return int(hours) * 60 + int(minutes)

@@ -19,8 +19,8 @@ NO_SLOT = -1
 
 # A slot is a series or one of its points; `head` is the series' own slot. `key`, `label`, `prefix` and `tail` are
 # places in the table's text: the look-up key, the name as JSON, and the two halves of the live subject.
-_RULES = [("max_age", "i8"), ("interval", "i8"), ("prefix", "i4"), ("stores", "i1"), ("drops", "?")]
-_RULES += [("contiguous", "?")]
+_RULES = [("max_age", "i8"), ("interval", "i8"), ("window", "i8"), ("window_ticks", "i4"), ("prefix", "i4")]
+_RULES += [("stores", "i1"), ("drops", "?"), ("contiguous", "?")]
 SLOT = np.dtype(
     [
         *[(name, "i8") for name in ("id", "first", "last")],
@@ -164,7 +164,8 @@ class SeriesTable:
             self._prefixes[chosen.name] = self._keep(f"live.{chosen.name}.".encode())
         contiguous = self.sources[source] in self.policy.contiguous_sources
         prefix, stores = self._prefixes[chosen.name], STORES.index(chosen.store)
-        return chosen.max_age_ns, chosen.interval_ns, prefix, stores, chosen.drops_backlog, contiguous
+        spans = chosen.max_age_ns, chosen.interval_ns, chosen.window_ns
+        return *spans, chosen.window_ticks, prefix, stores, chosen.drops_backlog, contiguous
 
     def _add(self, name: Name, identity: int, head: int) -> int:
         slot = len(self)

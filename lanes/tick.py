@@ -43,9 +43,17 @@ def blank_ticks(count: int) -> Ticks:
     return ticks
 
 
-def join(parts: list[Ticks]) -> Ticks:
+def join(parts: list[Records]) -> Records:
     """Concatenate as raw bytes, which is many times faster than numpy's field-by-field copy."""
-    return parts[0] if len(parts) == 1 else np.concatenate([part.view(np.uint8) for part in parts]).view(TICK)
+    return parts[0] if len(parts) == 1 else np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)
+
+
+def in_order(ticks: Ticks) -> Ticks:
+    """Sort by time, then seq, then arrival."""
+    times = ticks["time"]
+    if (times[1:] > times[:-1]).all():
+        return ticks
+    return ticks.take(np.lexsort((ticks["arrival"], ticks["seq"], times)))
 
 
 def plain_fields(tick: np.void, symbol: str, point: str | None) -> dict[str, str | float]:

@@ -90,7 +90,9 @@ def _put_fields(out: Bytes, at: int, row: Any, floats: Bytes, read: int) -> tupl
         at = _put_integer(out, _put(out, at, _QUOTE_TIME), quote_ns)
     if row["seqs"][ANY] != NO_SEQ:
         at = _put_integer(out, _put(out, at, _SEQ), row["seqs"][ANY])
-    return _put_integer(out, _put(out, at, _COUNT), row["count"]), read
+    if row["count"]:
+        at = _put_integer(out, _put(out, at, _COUNT), row["count"])
+    return at, read
 
 
 @kernel
@@ -136,7 +138,7 @@ class Framer:
     def frames(self, messages: Messages, payload_max: int, now_ns: int, ages_ns: Int64s) -> Iterator[Frames]:
         """Encode messages, and raise each lane's entry of `ages_ns` to the age of its oldest."""
         rows, groups = messages
-        values = rows.view(np.float64).reshape(len(rows), -1)[:, _FIRST_FLOAT : _FIRST_FLOAT + _FLOAT_COUNT]
+        values = rows.view(np.float64).reshape(-1, rows.itemsize // 8)[:, _FIRST_FLOAT : _FIRST_FLOAT + _FLOAT_COUNT]
         # orjson finds the shortest exact spelling of every float in one call.
         spelled = orjson.dumps(values.ravel(), option=orjson.OPT_SERIALIZE_NUMPY)
         floats, first, read = constant(spelled)[1:-1], 0, 0

@@ -1,58 +1,107 @@
 """The HTTP interface."""
 
 import ipaddress
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from urllib.parse import parse_qsl
 
-import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from live import openapi
+from live.asking import READS, ReadError
+from live.encoding import to_json
 from live.metrics import exposition
+from live.reads import Reads
+from live.sockets import Sockets
+from live.udf import Udf
 
 
 def _json(body: object, status: int = 200) -> web.Response:
-    return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
-
-
-def _error(status: int, code: str, message: str) -> web.Response:
-    return _json({"error": {"code": code, "message": message}}, status)
+    return web.Response(body=to_json(body), status=status, content_type="application/json")
 
 
 def is_loopback(host: str | None) -> bool:
     try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+        return host in ("127.0.0.1", "localhost") or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
         return False
 
 
+def _parameters(request: web.Request) -> dict[str, str]:
+    return dict(parse_qsl(request.rel_url.raw_query_string))
+
+
 def application(
-    *, host: str, status: Callable[[], dict[str, Any]], problem: Callable[[], str | None]
+    reads: Reads, sockets: Sockets, *, host: str, origins: Collection[str], problem: Callable[[], str | None]
 ) -> web.Application:
-    """`problem` says why ticks are not being taken, or gives None."""
+    """`origins` are the other web origins that may read. `problem` says why no ticks are taken, or gives None."""
+    is_private, udf = is_loopback(host), Udf(reads)
+
+    def check(request: web.Request, origin: str | None) -> None:
+        # A web page can point a name of its own at loopback, and would then count as the same origin.
+        if is_private and not is_loopback(request.host.rpartition(":")[0].strip("[]") or request.host):
+            raise ReadError(403, "foreign_host", "This daemon listens on loopback, and answers only to that name.")
+        if origin and origin.partition("://")[2] != request.host and (origin not in origins or request.method != "GET"):
+            raise ReadError(
+                403, "foreign_origin", "Pages of another origin may not read. The setting origins allows some."
+            )
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        # A web page can point a name of its own at loopback, and would then count as the same origin.
-        if is_loopback(host) and not is_loopback(request.url.host):
-            return _error(403, "foreign_host", "This daemon listens on loopback, and answers only to that name.")
+        origin = request.headers.get("Origin")
         try:
-            return await handler(request)
+            check(request, origin)
+            response = await handler(request)
+        except ReadError as error:
+            response = _json(error.body, error.status)
         except web.HTTPClientError as error:
-            return _error(
-                error.status, error.reason.lower().replace(" ", "_"), f"{request.method} {request.path}: {error.reason}"
-            )
+            code, message = error.reason.lower().replace(" ", "_"), f"{request.method} {request.path}: {error.reason}"
+            response = _json(ReadError(error.status, code, message).body, error.status)
+        if not response.prepared:
+            response.headers["X-Content-Type-Options"] = "nosniff"
+            if origin in origins:
+                response.headers.update(
+                    {"Access-Control-Allow-Origin": str(origin), "Access-Control-Expose-Headers": "*", "Vary": "Origin"}
+                )
+        return response
 
     async def healthz(_: web.Request) -> web.Response:
-        return _error(503, "not_ready", why) if (why := problem()) else _json({"status": "ok"})
-
-    async def get_status(_: web.Request) -> web.Response:
-        return _json(status())
+        if why := problem():
+            raise ReadError(503, "not_ready", why)
+        return _json({"status": "ok"})
 
     async def metrics(_: web.Request) -> web.Response:
-        return web.Response(body=exposition(status()), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        return web.Response(body=exposition(reads.status()), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def describe(_: web.Request) -> web.Response:
+        return _json(openapi.document())
+
+    async def read(request: web.Request) -> web.Response:
+        body, media_type, headers = await reads.answer(request.path.removeprefix("/api/"), _parameters(request))
+        return web.Response(body=body, content_type=media_type, headers=headers)
+
+    async def delete(request: web.Request) -> web.Response:
+        if not is_private:
+            raise ReadError(403, "forbidden", "Ticks can only be deleted through a daemon that listens on loopback.")
+        return _json(await reads.delete(_parameters(request)))
+
+    async def datafeed(request: web.Request) -> web.Response:
+        answer, parameters = getattr(udf, request.path.removeprefix("/udf/")), _parameters(request)
+        try:
+            return _json(await reads.run(lambda: answer(parameters)))
+        except ReadError as error:
+            # A chart looks for these words, in a reply that succeeds.
+            return _json({"s": "error", "errmsg": "unknown_symbol" if error.status == 404 else str(error)})
 
     app = web.Application(middlewares=[guard])
-    app.add_routes([web.get("/healthz", healthz), web.get("/api/status", get_status), web.get("/metrics", metrics)])
+    gets = {"/healthz": healthz, "/metrics": metrics, "/openapi.json": describe, "/ws": sockets.serve}
+    gets |= {f"/api/{name}": read for name in READS} | {f"/udf/{name}": datafeed for name in openapi.UDF}
+    app.add_routes(
+        [
+            *(web.get(path, handler, allow_head=False) for path, handler in gets.items()),
+            web.delete("/api/history", delete),
+        ]
+    )
+    app.on_shutdown.append(sockets.close)
     return app

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -11,7 +12,7 @@ from lanes.engine import Engine
 from lanes.kernel import Int64s
 from lanes.tick import Ticks
 from lanes.units import MS, SECOND
-from live.frames import Framer
+from live.frames import Framer, Frames
 
 # The event loop's timers count in milliseconds.
 _TIMER_MIN_NS = MS
@@ -35,6 +36,7 @@ class Subjects:
 
     def __init__(self, engine: Engine) -> None:
         self.sent = 0
+        self.listener: Callable[[Frames], None] = lambda frames: None
         self._engine = engine
         self._framer = Framer(engine.table)
         self._outlet: Outlet | None = None
@@ -83,6 +85,7 @@ class Subjects:
         ages_ns = np.zeros(len(self._engine.lanes), np.int64)
         for frames in self._framer.frames(messages, self._outlet.max_payload, now_ns, ages_ns):
             self._outlet.write(frames.data)
+            self.listener(frames)
             self.sent += len(frames.payloads)
         for lane, age_ns in zip(self._engine.lanes, ages_ns.tolist(), strict=True):
             lane.meter.published(age_ns)

@@ -1,11 +1,91 @@
-"""Columns to and from SQL, in bulk."""
+"""Columns to and from SQL in bulk, as PostgreSQL's binary arrays."""
 
+import struct
 from typing import Any
 
 import numpy as np
-import orjson
+import psycopg
+from psycopg.adapt import Dumper
+from psycopg.pq import Format
+
+from lanes.kernel import Bytes, Int64s, constant, kernel
+from lanes.tick import NEVER
+
+_HEADER = struct.Struct(">iiiii")
+_NAN_BITS = int(np.array(np.nan).view(np.int64))
 
 
-def literal(integers: Any) -> str:
-    """Spell integers as a PostgreSQL array, far faster than adapting a list."""
-    return "{" + orjson.dumps(np.ascontiguousarray(integers), option=orjson.OPT_SERIALIZE_NUMPY).decode()[1:-1] + "}"
+class Integers(bytes):
+    """An int8[] parameter. NEVER is null."""
+
+
+class Floats(bytes):
+    """A float8[] parameter. NaN is null."""
+
+
+_TYPES = {Integers: psycopg.postgres.types["int8"], Floats: psycopg.postgres.types["float8"]}
+for _kind, _info in _TYPES.items():
+    _members = {"format": Format.BINARY, "oid": _info.array_oid, "dump": lambda _, value: value}
+    psycopg.adapters.register_dumper(_kind, type("ArrayDumper", (Dumper,), _members))
+
+
+@kernel
+def _pack(words: Int64s, are_floats: bool, out: Bytes) -> int:
+    at = 0
+    for word in words:
+        absent = np.isnan(np.int64(word).view(np.float64)) if are_floats else word == NEVER
+        for i in range(4):
+            out[at + i] = 0xFF if absent else 8 * (i == 3)
+        for i in range(0 if absent else 8):
+            out[at + 4 + i] = word >> 56 - 8 * i
+        at += 4 if absent else 12
+    return at
+
+
+def array(values: Any) -> Integers | Floats:
+    values = np.asarray(values)
+    kind: type[Integers | Floats] = Floats if values.dtype.kind == "f" else Integers
+    words, out = (
+        np.array(values, np.float64 if kind is Floats else np.int64).view(np.int64),
+        np.empty(12 * len(values), np.uint8),
+    )
+    end = _pack(words, kind is Floats, out)
+    return kind(_HEADER.pack(1, 1, _TYPES[kind].oid, len(values), 1) + out[:end].tobytes())
+
+
+@kernel
+def _unpack(data: Bytes, absent: int, words: Int64s) -> None:
+    at = _HEADER_BYTES
+    for i in range(len(words)):
+        width, word = data[at + 3], 0
+        at += 4
+        if width == 0xFF:
+            words[i] = absent
+            continue
+        for byte in range(width):
+            word = word << 8 | data[np.uint64(at + byte)]
+        words[i], at = word, at + width
+
+
+_HEADER_BYTES = _HEADER.size
+
+
+def aggregates(*columns: str) -> str:
+    """Give the select list that returns whole columns, for `unpack`."""
+    return ", ".join(f"array_send(array_agg({column}))" for column in columns)
+
+
+def unpack(data: bytes | None, *, floats: bool = False) -> Any:
+    """Read a column of float8, or of 64-bit or unsigned narrower integers. Null becomes NaN or NEVER."""
+    words = np.empty(_HEADER.unpack_from(data)[3] if data else 0, np.int64)
+    _unpack(constant(data or b""), _NAN_BITS if floats else NEVER, words)
+    return words.view(np.float64) if floats else words
+
+
+# Timestamps travel as microseconds since 2000.
+YEAR_2000_US = 946_684_800 * 10**6
+
+
+def unpack_times(data: bytes | None) -> Int64s:
+    times_ns: Int64s = (unpack(data) + YEAR_2000_US) * 1_000
+    return times_ns

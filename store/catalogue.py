@@ -5,14 +5,15 @@ import contextlib
 import numpy as np
 import orjson
 
+from lanes.grid import layout
 from lanes.kernel import Int32s
 from lanes.names import subject_tail
 from lanes.table import Name, SeriesTable, TableFullError
 from lanes.tick import LATEST, NEVER
 from store.schema import Connection
 
-_INSERT = """insert into ticklane_private.series as s (id, source, symbol, class, subject, first_ns, last_ns)
-    select (r->>0)::int8, r->>1, r->>2, r->>3, r->>4, (r->>5)::int8, (r->>6)::int8
+_INSERT = """insert into ticklane_private.series as s (id, source, symbol, class, subject, first_ns, last_ns, layout)
+    select (r->>0)::int8, r->>1, r->>2, r->>3, r->>4, (r->>5)::int8, (r->>6)::int8, (r->>7)::int8
     from jsonb_array_elements(%s::jsonb) as r order by 1 on conflict (id) """
 _UPDATE = """do update set class = excluded.class, subject = excluded.subject, updated = now(),
     first_ns = least(s.first_ns, excluded.first_ns), last_ns = greatest(s.last_ns, excluded.last_ns)"""
@@ -20,15 +21,16 @@ _UPDATE = """do update set class = excluded.class, subject = excluded.subject, u
 
 def save(connection: Connection, table: SeriesTable, heads: Int32s, *, update: bool) -> None:
     """Add series. With `update`, also bring the class and span of known ones up to date."""
-    rows = []
+    policy, rows = table.policy, []
+    layouts = {chosen.name: layout(chosen.session) for chosen in policy.classes}
     for head, (identity, first, last) in zip(
         heads.tolist(), table.slots[["id", "first", "last"]][heads].tolist(), strict=True
     ):
         series = table.names[head].series
         source, _, symbol = series.partition(":")
-        chosen = table.policy.class_of(series).name
+        chosen = policy.class_of(series).name
         span = (None if first == LATEST else first, None if last == NEVER else last)
-        rows.append((identity, source, symbol, chosen, f"live.{chosen}.{subject_tail(series)}", *span))
+        rows.append((identity, source, symbol, chosen, f"live.{chosen}.{subject_tail(series)}", *span, layouts[chosen]))
     connection.execute(_INSERT + (_UPDATE if update else "do nothing"), [orjson.dumps(rows).decode()])
 
 

@@ -9,13 +9,13 @@ from lanes.kernel import Bytes, Int64s, Records, copy_bytes, inline, kernel
 from lanes.limits import POINT_BYTES_MAX
 from lanes.table import SeriesTable, text_span
 from lanes.tick import BUY, NO_SEQ, VALUE_COUNT, VALUES, Ticks
+from store.arrays import YEAR_2000_US
 
 # Only the columns that a batch uses are sent. These are the ones that it may leave out, by their bit.
 _OPTIONAL = (*VALUES, "seq", "nanos", "buy", "point")
 _SEQ, _NANOS, _BUY, _POINT = (1 << bit for bit in range(VALUE_COUNT, len(_OPTIONAL)))
 _HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 _ROW_BYTES_MAX = 2 + 12 * (3 + len(_OPTIONAL)) + POINT_BYTES_MAX
-_YEAR_2000_US = 946_684_800 * 10**6
 _INDEX_BITS = 20
 ROWS_MAX = 1 << _INDEX_BITS
 
@@ -60,7 +60,7 @@ def _encode(
         tick = ticks[key & (ROWS_MAX - 1)]
         slot = slots[tick["slot"]]
         at = _put(out, at, fields, 2)
-        at = _put_field(out, at, tick["time"] // 1_000 - _YEAR_2000_US, 8, True)
+        at = _put_field(out, at, tick["time"] // 1_000 - YEAR_2000_US, 8, True)
         at = _put_field(out, at, slot["id"], 8, True)
         at = _put_field(out, at, tick["arrival"], 8, True)
         for column in range(VALUE_COUNT):

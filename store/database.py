@@ -5,14 +5,16 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
+from lanes.table import SeriesTable
 from store import ledger
 from store.errors import StoreAwayError, StoreRefusedError
+from store.recovery import recover_candles
 from store.schema import Connection, migrate
 
 # A URL may override each of these.
@@ -42,18 +44,22 @@ def connection_options(url: str) -> dict[str, Any]:
 class Database:
     """Shared by every thread. The first session to connect takes over from the instance's last run."""
 
-    def __init__(self, url: str, who: ledger.Identity, *, lanes: int) -> None:
+    def __init__(self, url: str, who: ledger.Identity, table: SeriesTable) -> None:
         self.options = connection_options(url)
         self.who = who
         self.start: ledger.Start | None = None
         self.sessions: list[Session] = []
-        self._lanes = lanes
+        self._table = table
         self._starting = threading.Lock()
 
-    def prepare(self, connection: Connection) -> None:
+    def prepare(self, connection: Connection, progress: Callable[[], None]) -> None:
         with self._starting:
+            progress()
             migrate(connection)
-            self.start = self.start or ledger.start(connection, self.who, self._lanes)
+            if not self.start:
+                started = ledger.start(connection, self.who, self._table.lanes)
+                recover_candles(connection, self.who.instance, self._table, progress)
+                self.start = started
         ledger.check_fence(connection, self.who, self.start)
 
     def cut_silent(self) -> None:
@@ -64,10 +70,11 @@ class Database:
 class Session:
     """One thread's connection, opened when needed. Another thread may cut it, which fails what is under way."""
 
-    def __init__(self, database: Database, role: str) -> None:
+    def __init__(self, database: Database, role: str, *, time_limit_s: int = 0) -> None:
         self.problem: str | None = NOT_TRIED
         self._database = database
         self._role = role
+        self._time_limit_s = time_limit_s
         self._connection: Connection | None = None
         self._socket: socket.socket | None = None
         self._lock = threading.Lock()
@@ -95,7 +102,7 @@ class Session:
 
     def expect_reply(self, within_s: float | None = None) -> None:
         """Start the wait anew, as long work makes progress."""
-        self._deadline = time.monotonic() + (within_s or self._patience_s)
+        self._deadline = time.monotonic() + (within_s or self._patience_s) + self._time_limit_s
 
     def cut_if_silent(self) -> None:
         deadline = self._deadline
@@ -130,5 +137,9 @@ class Session:
             select set_config('synchronous_commit', 'local', false)
             where current_setting('synchronous_commit') = 'off'"""
         )
-        self._database.prepare(connection)
+        # Waiting for another session to take over is no silence.
+        self._deadline = None
+        self._database.prepare(connection, self.expect_reply)
+        if self._time_limit_s:
+            connection.execute("select set_config('statement_timeout', %s, false)", [f"{self._time_limit_s}s"])
         return connection

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from lanes.engine import Engine
+from lanes.notes import GAPS_MAX
 from store import catalogue, ledger, notes
 from store.database import Database, Session
 from store.errors import StoreAwayError
@@ -64,6 +65,7 @@ class Keeper:
     def _preload(self) -> None:
         if not self._preloaded:
             with self.session.use() as connection:
+                self._engine.notes.recall(notes.newest_gaps(connection, GAPS_MAX))
                 found = catalogue.recent(connection, self._engine.table.capacity // 2)
             for source in catalogue.preload(self._engine.table, found):
                 self._engine.sources.expect(source, time.time_ns())

@@ -131,6 +131,18 @@ def begin_batch(
     connection.execute(_BEGIN.format(*values))
 
 
+_COMMIT = sql.SQL(
+    """update ticklane_private.batches set unsaved_from_ns = {}, unsaved_to_ns = {}
+    where (instance, lane, number) = ({}, {}, {}); commit"""
+)
+
+
+def commit_batch(
+    connection: Connection, who: Identity, lane: int, number: int, unsaved: tuple[int, int] | None
+) -> None:
+    connection.execute(_COMMIT.format(*unsaved, who.instance, lane, number) if unsaved else "commit")
+
+
 def positions_between(connection: Connection, source: str, first: int, last: int) -> list[int]:
     query = "select position from ticklane_private.batches where input = %s and position between %s and %s"
     return [position for (position,) in connection.execute(query, [source, first, last])]

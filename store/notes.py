@@ -58,3 +58,17 @@ def prune(connection: Connection) -> None:
         from gone group by source""",
         [REJECTS_KEPT, REJECT_BYTES_KEPT],
     )
+
+
+_GAPS = "select from_ns, to_ns, reason, source, symbol, count, id from ticklane_private.gaps"
+
+
+def newest_gaps(connection: Connection, most: int) -> list[Gap]:
+    return [Gap(*row) for row in connection.execute(f"{_GAPS} order by to_ns desc limit %s", [most])]
+
+
+def gaps_of(connection: Connection, series: str, from_ns: int, to_ns: int) -> list[Gap]:
+    query = (
+        f"""{_GAPS} where to_ns > %s and from_ns < %s and coalesce(source = %s, true) and coalesce(symbol = %s, true)"""
+    )
+    return [Gap(*row) for row in connection.execute(query, [from_ns, to_ns, *series.split(":", 1)])]

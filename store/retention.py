@@ -6,11 +6,13 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 
+import numpy as np
+
 from lanes.policy import Policy
 from lanes.table import SeriesTable
 from lanes.units import DAY, FOREVER
 from store import ledger, notes
-from store.arrays import literal
+from store.arrays import array
 from store.database import Database, Session
 from store.errors import StoreAwayError
 from store.schema import Connection, day_start, drop_day, is_partitioned, scalar, stored_days
@@ -83,7 +85,7 @@ class Retention:
                 """update ticklane_private.series set expired_ns = %(ns)s where id in (
                     select id from ticklane_private.series where id = any(%(ids)s::int8[])
                         and (expired_ns is null or expired_ns < %(ns)s) order by id for update)""",
-                {"ns": first_kept[name] * DAY, "ids": literal(members[name])},
+                {"ns": first_kept[name] * DAY, "ids": array(np.array(members[name], np.int64))},
             )
         for day in days:
             self.session.expect_reply(_HOUR_S)
@@ -93,7 +95,7 @@ class Retention:
             elif identities := [identity for name in expired for identity in members[name]]:
                 connection.execute(
                     "delete from ticklane_private.ticks where series = any(%s::int8[]) and time >= %s and time < %s",
-                    [literal(identities), day_start(day), day_start(day + 1)],
+                    [array(identities), day_start(day), day_start(day + 1)],
                 )
 
 

@@ -93,6 +93,11 @@ def day_start(day: int) -> datetime:
     return _EPOCH + timedelta(days=day)
 
 
+def timestamp(time_ns: int) -> datetime:
+    """Give the microsecond that a time lies in."""
+    return _EPOCH + timedelta(microseconds=time_ns // 1_000)
+
+
 def _partition(day: int) -> str:
     return f"ticks_{day_start(day):%Y%m%d}"
 

@@ -71,6 +71,15 @@ class Spill:
     def oldest_arrival(self) -> int:
         return min((file.arrival for file in self._files.copy().values()), default=LATEST)
 
+    def spans(self, lane: int) -> list[tuple[int, int]]:
+        """Give the times, ends included, of each file that may hold ticks of a lane."""
+        shares = [other.share for other in self._engine.lanes if other.number != lane]
+        return [
+            (file.from_ns, file.to_ns)
+            for file in self._files.copy().values()
+            if file.ticks and file.share not in shares
+        ]
+
     def append(self, lane: Lane, ticks: Ticks, *, alone: bool = False) -> None:
         """Add a frame, or raise OSError and leave the file as it was. Ticks older than the last need a file `alone`."""
         parts = spill_file.encode(ticks, self._engine.table)

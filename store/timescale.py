@@ -1,6 +1,7 @@
 """One lane's transactions on TimescaleDB, or on plain PostgreSQL."""
 
 import logging
+import time
 
 import numpy as np
 import orjson
@@ -8,15 +9,19 @@ import psycopg
 
 from lanes.duplicates import Written, firsts
 from lanes.engine import Engine
-from lanes.kernel import Bools
+from lanes.kernel import Bools, Int64s
 from lanes.lane import Batch
 from lanes.notes import Gap
+from lanes.table import STORE_CANDLES
 from lanes.tick import LATEST, NEVER, Reject, Ticks, plain_fields
 from store import catalogue, ledger, notes, twins
+from store.candler import Candler
 from store.copy import Encoder
 from store.database import Database, Session
+from store.levels import Roller
 from store.schema import Connection, Lock, add_partitions, is_partitioned, lock
-from store.writer import BATCH_ROWS_MAX, Outcome, days_of
+from store.ticks import remove
+from store.writer import BATCH_ROWS_MAX, SAVE_CANDLES, Outcome, days_of
 
 log = logging.getLogger("ticklane")
 
@@ -45,14 +50,23 @@ class TimescaleSink:
         self._number = 0
         self._partitions: set[int] | None = None
         self._suspects_rows = False
+        self._candler = Candler(engine.table, engine.minutes, lane, self.session.expect_reply)
+        self._roller = Roller(engine.table, lane)
+        self._unsaved: tuple[int, int] | None = None
+
+    @property
+    def has_unsaved(self) -> bool:
+        return self._candler.has_unsaved
 
     def open(self) -> bool:
         with self.session.use() as connection:
             assert self._database.start
             self._floor_ns = max(self._floor_ns, self._database.start.newest_ns)
+            self._candler.floor_ns = self._floor_ns
             self._partitions = set() if is_partitioned(connection) else None
             number = self._number or self._database.start.numbers[self._lane]
             settled = ledger.settle(connection, self._database.who, self._lane, number)
+        self._candler.commit() if settled.committed else self._candler.discard()
         if settled.survived < number:
             self._record_undone(settled.survived + 1, number)
         self._number = settled.number
@@ -80,9 +94,30 @@ class TimescaleSink:
 
     def commit(self) -> None:
         with self.session.use() as connection:
-            connection.execute("commit")
+            ledger.commit_batch(connection, self._database.who, self._lane, self._number + 1, self._unsaved)
         self._number += 1
         self._catalogued[self._new_heads] = True
+        self._candler.commit()
+
+    def roll(self) -> bool:
+        with self.session.use() as connection:
+            return self._roller.turn(connection, time.time_ns())
+
+    def stage_removal(self, slots: Int64s, from_ns: int, to_ns: int) -> int:
+        with self.session.use(patient=True) as connection:
+            self._begin(connection, "delete", 0, 0, None)
+            self._new_heads, self._unsaved = self._new_heads[:0], self._candler.unsaved_span
+            removed = remove(connection, self._table, slots, from_ns, to_ns)
+            if removed.count:
+                self._candler.stage_removal(connection, removed.slots, removed.span, time.time_ns())
+        return removed.count
+
+    def _begin(
+        self, connection: Connection, source: str, position: int, count: int, span: tuple[int, int] | None
+    ) -> None:
+        number = self._number + 1
+        ledger.begin_batch(connection, self._database.who, self._lane, number, source, position, count, span)
+        self._spans[number % _SPANS] = span or (LATEST, NEVER)
 
     def _stage(self, connection: Connection, batch: Batch, *, foreign: bool) -> Outcome:
         ticks, times = batch.ticks, batch.ticks["time"]
@@ -90,24 +125,25 @@ class TimescaleSink:
         if self._partitions is not None and (days := set(days_of(ticks).tolist()) - self._partitions):
             add_partitions(connection, days)
             self._partitions |= days
-        number = self._number + 1
-        ledger.begin_batch(connection, self._database.who, self._lane, number, batch.input, batch.end, len(ticks), span)
-        self._spans[number % _SPANS] = span or (LATEST, NEVER)
+        self._begin(connection, batch.input, batch.end, len(ticks), span)
         new = self._drop_duplicates(connection, ticks, foreign=foreign)
         heads = self._table.slots["head"][ticks["slot"]]
         self._new_heads = np.unique(heads[~self._catalogued[heads]])
         if len(self._new_heads):
             catalogue.save(connection, self._table, self._new_heads, update=False)
         refused: dict[int, str] = {}
+        rows = new & (self._table.slots["stores"][ticks["slot"]] != STORE_CANDLES)
         if self._suspects_rows:
-            self._isolate(connection, ticks, np.flatnonzero(new), refused)
-        elif new.any():
-            self._copy(connection, ticks if new.all() else ticks.compress(new))
+            self._isolate(connection, ticks, np.flatnonzero(rows), refused)
+        elif rows.any():
+            self._copy(connection, ticks if rows.all() else ticks.compress(rows))
         new[list(refused)] = False
+        kept, save = ticks if new.all() else ticks.compress(new), batch.input == SAVE_CANDLES
+        self._unsaved = self._candler.stage(connection, kept, time.time_ns(), save=save, at_once=foreign)
         rejects = [self._reject(ticks[row], reason) for row, reason in refused.items()]
         if batch.rejects or rejects:
             notes.save_rejects(connection, [*batch.rejects, *rejects])
-        return Outcome(new, rejects)
+        return Outcome(new, rejects, int(np.count_nonzero(new & ~rows)))
 
     def _drop_duplicates(self, connection: Connection, ticks: Ticks, *, foreign: bool) -> Bools:
         suspects = self._written.suspects(ticks, self._floor_ns)
@@ -146,6 +182,7 @@ class TimescaleSink:
     def _record_undone(self, first: int, last: int) -> None:
         """Record the gap that batches leave when the store has lost them after their commit."""
         self._catalogued[:] = False
+        self._candler.distrust(time.time_ns())
         spans = self._spans[np.arange(max(first, last - _SPANS + 2), last + 1) % _SPANS]
         from_ns, to_ns = int(spans[:, 0].min()), int(spans[:, 1].max())
         if last - first > _SPANS - 2:

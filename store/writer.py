@@ -2,7 +2,9 @@
 
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
 
@@ -11,7 +13,7 @@ import numpy as np
 from lanes.engine import Engine
 from lanes.kernel import Bools, Int64s
 from lanes.lane import Batch, Lane
-from lanes.tick import Reject, Ticks, join
+from lanes.tick import Reject, Ticks, blank_ticks, join
 from lanes.units import DAY, SECOND
 from store.errors import StoreAwayError
 from store.spill import Spill, SpillFile
@@ -24,13 +26,21 @@ BATCH_ROWS_MAX = 50_000
 BATCH_DAYS_MAX = 32
 _RETRY_S = 0.2
 _STALL_NS = SECOND
+SAVE_CANDLES = "candles"
+# A writer with nothing to do for this long saves its open candles, unless it did so in the last second.
+_IDLE_S = 0.02
+_ROLL_EVERY_NS = 5 * SECOND
 
 
 class Outcome(NamedTuple):
-    """Which ticks a transaction stores, and those that the store refused. The rest are duplicates."""
+    """Which ticks a transaction stores, and those that the store refused. The rest are duplicates.
+
+    `candles_only` counts those among the stored that went into candles alone.
+    """
 
     stored: Bools
     refused: list[Reject]
+    candles_only: int = 0
 
 
 class Sink(Protocol):
@@ -45,7 +55,17 @@ class Sink(Protocol):
     def stage(self, batch: Batch, *, foreign: bool) -> Outcome:
         """Write a batch in an open transaction. A `foreign` one may hold series that other lanes own."""
 
+    def stage_removal(self, slots: Int64s, from_ns: int, to_ns: int) -> int:
+        """Delete ticks and mend their candles in an open transaction. Give their count."""
+
     def commit(self) -> None: ...
+
+    @property
+    def has_unsaved(self) -> bool:
+        """Whether candles wait in memory. A batch from the input SAVE_CANDLES saves some."""
+
+    def roll(self) -> bool:
+        """Roll up a few longer candles, and tell whether more are due."""
 
 
 @dataclass(slots=True)
@@ -108,7 +128,9 @@ class Writer:
         self._is_open = False
         self._work: _Work | None = None
         self._staged: Outcome | None = None
-        self._began_ns = 0
+        self._began_ns = self._saved_ns = self._roll_ns = 0
+        self._is_saving = False
+        self._removals: deque[tuple[int, tuple[Int64s, int, int], Future[int]]] = deque()
         self._turns = [self._from_ring, self._from_paced, self._from_backlog]
 
     def run(self, stop: threading.Event) -> None:
@@ -116,11 +138,55 @@ class Writer:
             self._lane.has_work.clear()
             try:
                 if not self.step() and not stop.is_set():
-                    self._lane.has_work.wait(1)
+                    self._rest()
             except StoreAwayError as error:
                 if not stop.is_set():
                     log.warning("Lane %d is waiting for the store: %s", self._lane.number, error)
                 stop.wait(_RETRY_S)
+
+    def remove(self, slots: Int64s, from_ns: int, to_ns: int) -> Future[int]:
+        """Ask, from any thread, for ticks to be deleted once those in the ring are stored."""
+        done = Future[int]()
+        self._removals.append((self._lane.ring.head, (slots, from_ns, to_ns), done))
+        self._lane.has_work.set()
+        return done
+
+    @property
+    def is_done(self) -> bool:
+        return not self._lane.tally.pending and not self._sink.has_unsaved
+
+    def _rest(self) -> None:
+        if not self._sink.has_unsaved:
+            self._is_saving = False
+            self._lane.has_work.wait(1)
+        elif self._is_saving or not self._lane.has_work.wait(
+            max(self._saved_ns + SECOND - self._clock(), 0) / SECOND + _IDLE_S
+        ):
+            self.save_candles()
+
+    def save_candles(self) -> None:
+        """Make the next step save open candles. Only an idle writer may be told to."""
+        self._is_saving, self._saved_ns = True, self._clock()
+        nothing = Batch(ticks=blank_ticks(0), input=SAVE_CANDLES, positions=np.empty(0, np.int64), end=0)
+        self._work = _Work(nothing, "paced")
+
+    def _do_chores(self) -> bool:
+        """Delete and roll up, between batches. Tell whether more is due."""
+        while self._removals and self._removals[0][0] <= self._lane.ring.tail:
+            _, arguments, done = self._removals.popleft()
+            if done.set_running_or_notify_cancel():
+                try:
+                    count = self._sink.stage_removal(*arguments)
+                    self._sink.commit()
+                except StoreAwayError as error:
+                    done.set_exception(error)
+                    raise
+                done.set_result(count)
+        if self._began_ns < self._roll_ns or len(self._lane.ring) >= BATCH_ROWS_MAX:
+            return False
+        more = self._sink.roll()
+        self._roll_ns = 0 if more else self._began_ns + _ROLL_EVERY_NS
+        return more
 
     def is_stalled(self, now_ns: int) -> bool:
         return not self._is_open or (self._work is not None and now_ns - self._began_ns > _STALL_NS)
@@ -139,6 +205,7 @@ class Writer:
                     self._account(self._staged)
                 self._staged = None
             self._began_ns = self._clock()
+            busy = self._work is None and self._do_chores()
             self._work = self._work or self._next()
             if self._work:
                 self._write(self._work)
@@ -146,7 +213,7 @@ class Writer:
         except StoreAwayError:
             self._is_open = False
             raise
-        return False
+        return busy
 
     def _write(self, work: _Work) -> None:
         if work.file and work.file.recovered and len(work.batch.ticks):
@@ -162,6 +229,7 @@ class Writer:
                 self._account(Outcome(np.zeros(0, np.bool_), []))
                 return
         part = _part(work.batch)
+        self._is_saving &= not len(part.ticks)
         self._staged = self._sink.stage(part, foreign=bool(work.file and work.file.share != self._lane.share))
         self._sink.commit()
         now_ns = self._clock()
@@ -184,7 +252,8 @@ class Writer:
             work.batch = replace(
                 work.batch, ticks=work.batch.ticks[count:], positions=work.batch.positions[count:], rejects=[]
             )
-        tally.settle(stored, "stored")
+        tally.settle(stored - outcome.candles_only, "stored")
+        tally.settle(outcome.candles_only, "unstored")
         tally.settle(len(outcome.refused), "rejected")
         tally.settle(count - stored - len(outcome.refused), "duplicate")
 

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import rig
 from tests.proxy import Proxy
+from tests.stepped import Stepped
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -62,6 +63,13 @@ def daemon(tmp_path, store, broker, stack):
         return started.start(wait=wait)
 
     return start
+
+
+@pytest.fixture
+def bench(tmp_path, stack):
+    return lambda url, config="", **sizes: stack.enter_context(
+        contextlib.closing(Stepped(url, tmp_path, config, **sizes))
+    )
 
 
 @pytest.fixture

@@ -13,8 +13,10 @@ from ticklane.settings import parse
 NOW = 1_800_000_000 * 10**9
 
 
-def make_engine(config="", *, lanes=1, ring_ticks=1_000, series_max=5_000):
-    return Engine(parse(config).policy(), lanes=lanes, ring_ticks=ring_ticks, series_max=series_max)
+def make_engine(config="", *, lanes=1, ring_ticks=1_000, series_max=5_000, window_bytes=1 << 20):
+    return Engine(
+        parse(config).policy(), lanes=lanes, ring_ticks=ring_ticks, series_max=series_max, window_bytes=window_bytes
+    )
 
 
 def frame(payload, subject="ticks.x"):

@@ -138,7 +138,7 @@ def test_the_publisher_takes_single_ticks_and_every_kind_of_columns(daemon, brok
 
 def test_the_public_surface_is_short():
     assert all(getattr(ticklane, name) for name in ticklane.__all__)
-    assert ticklane.__all__ == ["Publisher", "TicklaneError"]
+    assert ticklane.__all__ == ["AsyncClient", "Client", "GapWarning", "Publisher", "ReadError", "TicklaneError"]
 
 
 def test_tail_status_and_sql_show_that_it_works(daemon, wire):

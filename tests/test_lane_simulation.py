@@ -58,6 +58,9 @@ class FaultySink:
         self.committed = True
         self.fail_at("reply")
 
+    def roll(self):
+        return False
+
     def serials(self):
         return Counter(join([blank_ticks(0), *self.rows])["values"][:, 1].astype(int).tolist())
 

@@ -1,8 +1,6 @@
 """The writer against real PostgreSQL, with no daemon."""
 
 import concurrent.futures
-import contextlib
-import time
 
 import psycopg
 import pytest
@@ -11,45 +9,12 @@ from hypothesis import strategies as st
 
 from feeds.rows import FIELDS
 from lanes.units import DAY, MS
-from store import ledger, notes, schema
-from store.database import Database
-from store.errors import FencedError, StoreAwayError, StoreRefusedError
-from store.keeper import Keeper
-from store.retention import Retention
-from store.spill import Spill
-from store.timescale import TimescaleSink
-from store.writer import Writer
+from store import notes, schema
+from store.errors import FencedError, StoreRefusedError
 from tests import rig
-from tests.support import NOW, Reader, make_engine, ticks
+from tests.support import NOW, ticks
 
 COLUMNS = ", ".join(name.replace("time", "time_ns") for name in FIELDS)
-
-
-class Bench:
-    """One run of a daemon's store side, stepped by the test."""
-
-    def __init__(self, url, folder, config=""):
-        self.url, self.engine = url, make_engine(config, ring_ticks=100_000)
-        self.database = Database(url, ledger.Identity("main", time.time_ns()), lanes=1)
-        self.reader, spill = Reader(self.engine), Spill(folder, self.engine, limit_bytes=10**9)
-        sink = TimescaleSink(self.database, self.engine, 0, spilled_ns=0)
-        self.writer = Writer(self.engine, self.engine.lanes[0], sink, spill, time.time_ns)
-        self.keeper = Keeper(self.database, self.engine, lambda: 0)
-        self.retention = Retention(self.database, self.engine.table, lambda: 2**62)
-
-    def write(self, sent):
-        records = self.reader.ticks(sent)[0]
-        self.engine.sources.observe(records)
-        self.engine.enqueue(records, NOW)
-        for _ in range(1000):
-            with contextlib.suppress(StoreAwayError):
-                if not self.writer.step():
-                    return {fate: n for fate, n in self.engine.counts().items() if n and fate != "received"}
-        raise AssertionError("the writer does not finish")
-
-    def close(self):
-        for session in self.database.sessions:
-            session.close()
 
 
 def stored(url):
@@ -71,11 +36,6 @@ def either(request):
     if request.param == "timescale":
         return request.getfixturevalue("store")
     return rig.new_database(request.getfixturevalue("plain_postgres"))
-
-
-@pytest.fixture
-def bench(tmp_path, stack):
-    return lambda url, config="": stack.enter_context(contextlib.closing(Bench(url, tmp_path, config)))
 
 
 def trades(count, start=0, **fields):

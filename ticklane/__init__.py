@@ -3,15 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ticklane.errors import TicklaneError
+from ticklane.errors import GapWarning, ReadError, TicklaneError
 
 if TYPE_CHECKING:
+    from ticklane.client import AsyncClient, Client
     from ticklane.publisher import Publisher
 
-__all__ = ["Publisher", "TicklaneError"]
+__all__ = ["AsyncClient", "Client", "GapWarning", "Publisher", "ReadError", "TicklaneError"]
 
 # Loaded on first use, so that the command line starts quickly.
-_MODULES = {"Publisher": "ticklane.publisher"}
+_MODULES = {"AsyncClient": "ticklane.client", "Client": "ticklane.client", "Publisher": "ticklane.publisher"}
 
 
 def __getattr__(name: str) -> Any:

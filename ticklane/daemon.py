@@ -15,12 +15,15 @@ from msgspec import structs
 
 from feeds.link import Broker
 from live import http
+from live.sockets import Sockets
 from store.database import NOT_TRIED, connection_options
 from store.errors import FencedError, StoreRefusedError
-from ticklane import locate, logs, status
+from ticklane import locate, logs
 from ticklane.errors import TicklaneError
 from ticklane.files import own_folder
 from ticklane.pipeline import Pipeline
+from ticklane.reading import make_reads
+from ticklane.requests import Requests
 from ticklane.servers import Nats, Postgres, Server
 from ticklane.settings import POLICY_KEYS, Settings, mask, split_nats
 from ticklane.warm import warm_up
@@ -29,6 +32,7 @@ log = logging.getLogger("ticklane")
 
 # A thread that comes back from a kernel or a socket waits this long for the GIL. Python's default is 5 ms.
 _SWITCH_INTERVAL_S = 0.0005
+_STORE_WAIT_S = 3
 
 
 class Daemon:
@@ -64,15 +68,16 @@ class Daemon:
             broker = Broker(split_nats(settings.nats or urls["nats"]), options if settings.nats else {})
             self._pipeline = pipeline = Pipeline(settings, broker, settings.store or urls["store"], fail)
             logs.keep_warnings(pipeline.engine.notes)
-            await self._serve_http(stack, pipeline)
+            await self._serve_reads(stack, pipeline, broker, fail)
             locate.announce(settings, urls)
             stack.callback(locate.withdraw, settings)
             pipeline.start_store()
             await self._warm_up()
             # A store that answers is migrated, or refused, before the first tick.
-            while pipeline.keeper.session.problem == NOT_TRIED and not self._ending.is_set():
-                pipeline.database.cut_silent()
-                await asyncio.sleep(0.01)
+            deadline = loop.time() + _STORE_WAIT_S
+            while pipeline.keeper.session.problem == NOT_TRIED and loop.time() < deadline:
+                if await self._ends_within(0.01):
+                    break
             if not self._ending.is_set():
                 await self._flow(pipeline)
         if self._failure:
@@ -127,16 +132,32 @@ class Daemon:
                     self._failure = error
                     self._ending.set()
 
-    async def _serve_http(self, stack: contextlib.AsyncExitStack, pipeline: Pipeline) -> None:
+    async def _serve_reads(
+        self,
+        stack: contextlib.AsyncExitStack,
+        pipeline: Pipeline,
+        broker: Broker,
+        fail: Callable[[BaseException], None],
+    ) -> None:
+        reads = make_reads(pipeline)
+        stack.callback(reads.close)
+        sockets, requests = Sockets(reads), Requests(broker, reads)
+        pipeline.subjects.listener = sockets.hand_over
+        answering = asyncio.create_task(requests.run())
+        answering.add_done_callback(
+            lambda task: None if task.cancelled() else fail(task.exception() or AssertionError())
+        )
+        stack.callback(answering.cancel)
+
         def problem() -> str | None:
             if self._ending.is_set():
                 return "The daemon is stopping."
-            if pipeline.receiver.problem or not pipeline.durable.has_tried:
+            if pipeline.receiver.problem or not pipeline.durable.has_tried or not requests.has_tried:
                 return mask(f"No ticks are being taken from NATS: {pipeline.receiver.problem or 'still starting'}")
             return None
 
         host, port = self._settings.address
-        app = http.application(host=host, status=lambda: status.describe(pipeline), problem=problem)
+        app = http.application(reads, sockets, host=host, origins=self._settings.origins, problem=problem)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)

@@ -18,9 +18,8 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from ticklane import locate, settings, synthetic, terminal
+from ticklane import api, locate, settings, synthetic, terminal
 from ticklane.errors import TicklaneError
-from ticklane.observe import fetch_status
 from ticklane.publisher import Publisher
 from ticklane.servers import free_port
 
@@ -53,7 +52,7 @@ def _daemon(folder: Path) -> Iterator[settings.Settings]:
 
 def _is_ready(url: str) -> bool:
     with contextlib.suppress(TicklaneError):
-        return bool(fetch_status(url)["links"]["nats"] == "ok")
+        return bool(api.get_json(url, "status")["links"]["nats"] == "ok")
     return False
 
 
@@ -71,7 +70,7 @@ def _view(chosen: settings.Settings, newest: dict[str, dict[str, Any]], status: 
         "",
         terminal.status_view(status),
         "",
-        Text(f"Try: {Path(sys.argv[0])} sql --data {chosen.data} 'select * from ticks limit 5'", "dim"),
+        Text(f"Try: {Path(sys.argv[0])} candles synthetic:BTC-USD --interval 1s --data {chosen.data}", "dim"),
     )
 
 
@@ -94,7 +93,7 @@ async def _play(chosen: settings.Settings, seconds: float | None) -> None:
             feeding, started = asyncio.create_task(feed(publisher)), time.monotonic()
             while not feeding.done() and (seconds is None or time.monotonic() - started < seconds):
                 await asyncio.sleep(_SHOW_S)
-                status = await asyncio.to_thread(fetch_status, locate.http_url(chosen))
+                status = await asyncio.to_thread(api.get_json, locate.http_url(chosen), "status")
                 screen.update(_view(chosen, newest, status), refresh=True)
             feeding.cancel()
             with contextlib.suppress(asyncio.CancelledError):

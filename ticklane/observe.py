@@ -4,46 +4,35 @@ import contextlib
 import json
 import sys
 import time
-import urllib.error
-import urllib.request
 from typing import Any
 
 from lanes.names import any_of, split_series, subject_tail
-from ticklane import locate
+from ticklane import api, locate
 from ticklane.errors import TicklaneError
 from ticklane.settings import Settings, mask
-
-
-def fetch_status(url: str) -> dict[str, Any]:
-    try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/api/status", timeout=5) as reply:
-            found: dict[str, Any] = json.load(reply)
-            return found
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "reason", error)
-        raise TicklaneError(
-            f"No daemon answers at {url} ({cause}). Start `ticklane run`, or pass its --http."
-        ) from None
 
 
 def status(settings: Settings, *, watch: bool, as_json: bool) -> None:
     url = locate.http_url(settings)
     if as_json:
-        print(json.dumps(fetch_status(url)), flush=True)
+        print(json.dumps(api.get_json(url, "status")), flush=True)
         while watch:
             time.sleep(1)
-            print(json.dumps(fetch_status(url)), flush=True)
+            print(json.dumps(api.get_json(url, "status")), flush=True)
         return
     from rich.live import Live
 
     from ticklane.terminal import cell, status_view
 
-    with Live(status_view(fetch_status(url)), auto_refresh=False) as screen, contextlib.suppress(KeyboardInterrupt):
+    with (
+        Live(status_view(api.get_json(url, "status")), auto_refresh=False) as screen,
+        contextlib.suppress(KeyboardInterrupt),
+    ):
         while watch:
             screen.refresh()
             time.sleep(1)
             try:
-                screen.update(status_view(fetch_status(url)))
+                screen.update(status_view(api.get_json(url, "status")))
             except TicklaneError as error:
                 screen.update(cell(error, "bold red"))
 

@@ -48,15 +48,19 @@ class Pipeline:
         self.settings = settings
         self.who = Identity(settings.name, max(time.time_ns(), earlier.epoch + 1 if earlier else 0))
         self.engine = engine = Engine(
-            settings.policy(), lanes=settings.lanes, ring_ticks=settings.ring_ticks, series_max=settings.series_max
+            settings.policy(),
+            lanes=settings.lanes,
+            ring_ticks=settings.ring_ticks,
+            series_max=settings.series_max,
+            window_bytes=settings.window_bytes,
         )
-        self.database = database = Database(store_url, self.who, lanes=settings.lanes)
+        self.database = database = Database(store_url, self.who, engine.table)
         self.spill = spill = Spill(settings.folder / "spill", engine, limit_bytes=settings.spill_limit_bytes)
         self.sinks = [
             TimescaleSink(database, engine, lane.number, spilled_ns=spill.recovered_until_ns) for lane in engine.lanes
         ]
-        self._writers = [Writer(engine, lane, self.sinks[lane.number], spill, time.time_ns) for lane in engine.lanes]
-        self._spillers = [Spiller(engine, lane, spill, self._writers[lane.number].is_stalled) for lane in engine.lanes]
+        self.writers = [Writer(engine, lane, self.sinks[lane.number], spill, time.time_ns) for lane in engine.lanes]
+        self._spillers = [Spiller(engine, lane, spill, self.writers[lane.number].is_stalled) for lane in engine.lanes]
         self.keeper = Keeper(database, engine, self._stored_until_ns)
         self.retention = Retention(database, engine.table, lambda: spill.oldest_arrival)
         self.subjects = Subjects(engine)
@@ -89,7 +93,7 @@ class Pipeline:
         self._spawn("keeper", functools.partial(self.keeper.run, self._stop))
 
     def start_flow(self) -> None:
-        for number, (writer, spiller) in enumerate(zip(self._writers, self._spillers, strict=True)):
+        for number, (writer, spiller) in enumerate(zip(self.writers, self._spillers, strict=True)):
             self._spawn(f"writer {number}", functools.partial(writer.run, self._stop))
             self._spawn(f"spiller {number}", functools.partial(spiller.run, self._stop, time.time_ns))
         self._spawn("retention", functools.partial(self.retention.run, self._stop))
@@ -102,6 +106,14 @@ class Pipeline:
         self.engine.review(time.time_ns())
         if self._feed_loop.is_running():
             self._feed_loop.call_soon_threadsafe(self.receiver.note_outage)
+
+    async def forget(self, head: int, from_ns: int, to_ns: int) -> None:
+        """Have the receive thread clear a span that has been deleted."""
+
+        async def forget() -> None:
+            self.engine.forget(head, from_ns, to_ns)
+
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(forget(), self._feed_loop))
 
     def stop(self, *, fenced: bool) -> bool:
         """Take nothing more, and write what is held. Tell whether every tick is stored or spilled."""
@@ -168,8 +180,8 @@ class Pipeline:
         self.database.cut_silent()
         alive = {thread.name for thread in self._threads if thread.is_alive()}
         return any(
-            lane.tally.pending and f"writer {lane.number}" in alive and sink.session.problem is None
-            for lane, sink in zip(self.engine.lanes, self.sinks, strict=True)
+            not writer.is_done and f"writer {number}" in alive and self.sinks[number].session.problem is None
+            for number, writer in enumerate(self.writers)
         )
 
     def _end_threads(self) -> None:
@@ -189,7 +201,7 @@ class Pipeline:
 
     def _spill_all(self) -> bool:
         safe = True
-        for lane, writer, spiller in zip(self.engine.lanes, self._writers, self._spillers, strict=True):
+        for lane, writer, spiller in zip(self.engine.lanes, self.writers, self._spillers, strict=True):
             # A batch in doubt gets a file of its own, which the next run checks against the ledger.
             if (ticks := writer.unwritten()) is not None and spiller.write(ticks, alone=True):
                 lane.release("writer")

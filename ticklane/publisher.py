@@ -23,6 +23,7 @@ from nats.aio.client import Client
 
 from lanes.limits import MESSAGE_BYTES_MAX, MESSAGE_TICKS_MAX
 from lanes.names import NAME, NAME_RULE
+from lanes.tables import arrow_bytes
 from ticklane import locate, settings
 from ticklane.errors import TicklaneError
 
@@ -35,13 +36,6 @@ _HEADER_BYTES = 256
 # Single ticks that may wait to be sent, before `send` waits for them.
 _QUEUE_MAX = 50_000
 _ACK_S = 2
-
-
-def arrow_bytes(table: Any) -> bytes:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as stream:
-        stream.write_table(table)
-    return bytes(sink.getvalue())
 
 
 def _plain(value: object) -> object:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
-from zoneinfo import ZoneInfo
 
 import msgspec
 import platformdirs
@@ -16,7 +15,7 @@ from msgspec import Meta, Struct, field, structs
 
 from lanes.names import NAME, NAME_RULE, any_of
 from lanes.policy import Class, Policy, StoreKind
-from lanes.session import Session
+from lanes.session import Session, zone_named
 from lanes.units import duration_ns, size_bytes
 from ticklane.errors import TicklaneError
 
@@ -44,13 +43,6 @@ def _read[T](key: str, reader: Callable[[str], T], text: str) -> T:
         return reader(text)
     except ValueError as error:
         raise TicklaneError(f"{key}: {error}") from None
-
-
-def _zone(name: str) -> ZoneInfo:
-    try:
-        return ZoneInfo(name)
-    except KeyError, OSError:
-        raise ValueError(f"{name!r} is not a time zone: write for example America/Chicago") from None
 
 
 def _address(text: str) -> tuple[str, int]:
@@ -89,7 +81,7 @@ class ClassSettings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         if bool(self.match) == (name == "default"):
             rule = "takes the rest, so it has no patterns" if self.match else 'needs patterns, such as ["cme:*"]'
             raise TicklaneError(f"class.{name}.match: this class {rule}")
-        zone = _read(f"class.{name}.timezone", _zone, self.timezone)
+        zone = _read(f"class.{name}.timezone", zone_named, self.timezone)
         return Class(
             name=name,
             match=any_of(self.match),
@@ -118,6 +110,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     data: str = field(default_factory=lambda: _folder("lib", platformdirs.user_data_path))
     cache: str = field(default_factory=lambda: _folder("cache", platformdirs.user_cache_path))
     name: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,32}\Z")] = "main"
+    origins: tuple[str, ...] = ()
     nats_credentials: str | None = None
     nats_tls_ca: str | None = None
     nats_tls_cert: str | None = None
@@ -125,6 +118,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     lanes: Annotated[int, Meta(ge=1, le=64)] = min(os.process_cpu_count() or 1, 4)
     ring_ticks: Annotated[int, Meta(ge=1_024, le=1 << 30)] = 1 << 21
     series_max: Annotated[int, Meta(ge=1, le=5_000_000)] = 1_000_000
+    window_budget: str = "64MB"
     spill_limit: str = "10GB"
     durable_limit: str = "4GB"
     live_rate_max: Annotated[int, Meta(ge=1)] = 50_000
@@ -148,6 +142,10 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         return _read("spill_limit", size_bytes, self.spill_limit)
 
     @property
+    def window_bytes(self) -> int:
+        return _read("window_budget", size_bytes, self.window_budget)
+
+    @property
     def durable_limit_bytes(self) -> int:
         return _read("durable_limit", size_bytes, self.durable_limit)
 
@@ -167,7 +165,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
 
 POLICY_KEYS = ("class", "source", "live_rate_max")
-_SCALARS = [found.name for found in structs.fields(Settings) if found.name == found.encode_name]
+_SCALARS = [found.name for found in structs.fields(Settings) if found.encode_name not in ("class", "source", "origins")]
 
 
 def _convert[T](keys: object, kind: type[T], prefix: str) -> T:
@@ -198,7 +196,13 @@ def parse(text: str, overrides: Mapping[str, object] | None = None) -> Settings:
         classes={k: _convert(classes["default"] | table, ClassSettings, f"class.{k}.") for k, table in classes.items()},
         sources={name: _convert(table, SourceSettings, f"source.{name}.") for name, table in sources.items()},
     )
-    _ = settings.policy(), settings.address, settings.spill_limit_bytes, settings.durable_limit_bytes
+    _ = (
+        settings.policy(),
+        settings.address,
+        settings.window_bytes,
+        settings.spill_limit_bytes,
+        settings.durable_limit_bytes,
+    )
     if settings.nats:
         split_nats(settings.nats)
     return settings

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 import shutil
 import sys
 
@@ -9,10 +10,10 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from rich.console import Console
 
+from lanes.names import FORMULA
 from ticklane import locate, programs, terminal
 from ticklane.errors import TicklaneError
 from ticklane.settings import Settings, mask
-from ticklane.spreadsheet import as_text
 
 _TEXT_TYPES = {psycopg.postgres.types[name].oid for name in ("text", "varchar", "bpchar", "name", "bytea")}
 
@@ -35,7 +36,8 @@ def query(settings: Settings, text: str) -> None:
                     output = csv.writer(sys.stdout, lineterminator="\n")
                     output.writerow(names)
                     output.writerows(
-                        [as_text(v) if text else v for v, text in zip(row, texts, strict=True)] for row in rows
+                        [re.sub(FORMULA, r"'\1", v) if text else v for v, text in zip(row, texts, strict=True)]
+                        for row in rows
                     )
     except psycopg.Error as error:
         raise TicklaneError(mask(str(error).strip())) from None

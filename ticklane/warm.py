@@ -7,18 +7,30 @@ import pyarrow as pa
 
 from feeds.decoder import Decoder
 from feeds.scanner import Scanner
+from feeds.times import parse_time
+from lanes.bars import roll, to_bars
+from lanes.candle import fold
 from lanes.duplicates import Written, firsts
 from lanes.engine import Engine
+from lanes.grid import Grid, Interval, minute_of
+from lanes.newest import NEWEST, newest_of
+from lanes.tables import arrow_bytes
+from lanes.tick import Ticks
 from live.frames import Framer
+from live.history import with_quotes
+from live.plant import pick
+from store.arrays import array, unpack
 from store.copy import Encoder
-from ticklane.publisher import arrow_bytes
 from ticklane.settings import parse
 
 _POLICY = '[class.each]\nmatch = ["*:a"]\ninterval = "0s"\n[source.x]\ncontiguous_seq = true'
 
 
 def warm_up() -> None:
-    engine, now_ns = Engine(parse(_POLICY).policy(), lanes=1, ring_ticks=16, series_max=16), time.time_ns()
+    engine, now_ns = (
+        Engine(parse(_POLICY).policy(), lanes=1, ring_ticks=16, series_max=16, window_bytes=0),
+        time.time_ns(),
+    )
     table = pa.table({"symbol": ["b"], "price": [1.0], "seq": [1], "side": ["buy"]})
     scanner, decoder, framer = Scanner(1), Decoder(engine.table), Framer(engine.table)
     payloads = b'{"symbol":"a","price":1,"seq":1}', arrow_bytes(table)
@@ -36,3 +48,19 @@ def warm_up() -> None:
     engine.unsafe_since(now_ns)
     firsts(Written(16).suspects(ticks, now_ns), ticks)
     Encoder(engine.table, 16).encode(ticks)
+    _warm_candles(engine, ticks, now_ns)
+
+
+def _warm_candles(engine: Engine, ticks: Ticks, now_ns: int) -> None:
+    candles, states, rows = fold(ticks, minute_of)
+    engine.minutes.recall(candles, now_ns)
+    engine.minutes.keep(
+        candles, engine.minutes.sort_out(ticks, rows, candles, candles["start"].copy(), now_ns, engine.table)[0], states
+    )
+    roll(to_bars(candles, 0), Grid(engine.table.policy.default.session, Interval(1, "m")).starts(candles["start"]))
+    unpack(array(ticks["time"]))
+    engine.window.read(0, now_ns)
+    newest_of(ticks)
+    with_quotes(ticks.copy(), np.zeros(len(ticks), np.int64), np.zeros(1, NEWEST))
+    pick(ticks, engine.table.slots, np.zeros(1, np.bool_), np.empty(len(ticks), np.int64))
+    parse_time("0")

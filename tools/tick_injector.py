@@ -25,10 +25,10 @@ import uvloop
 from feeds.link import LINK_ERRORS, Link
 from feeds.scanner import Scanned
 from lanes.kernel import Int64s
+from lanes.tables import arrow_bytes
 from lanes.units import MS, SECOND
 from ticklane import locate, settings
 from ticklane.errors import TicklaneError
-from ticklane.publisher import arrow_bytes
 
 _TICK = b'{"symbol":"S@@@@@@@","time":@@@@@@@@@@@@@@@@,"price":1@@.@@@@,"size":@,"seq":1@@@@@@@@@@}'
 _DIGITS = [(found.start(), found.end()) for found in re.finditer(rb"@+", _TICK)]

@@ -1,0 +1,138 @@
+"""The parameters of each read, whatever carries them, and the errors that a reader gets."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+import orjson
+from msgspec import Meta, Struct, field
+
+HISTORY_ROWS, HISTORY_ROWS_MAX = 25_000, 250_000
+CANDLES, CANDLES_MAX = 25_000, 250_000
+LISTED_MAX = 1_000_000
+# How many series one pattern may match, for newest values and for candles.
+MATCHES_MAX, CANDLE_MATCHES_MAX = 100_000, 5_000
+
+
+class ReadError(Exception):
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+    @property
+    def body(self) -> dict[str, Any]:
+        return {"error": {"code": self.code, "message": str(self)}}
+
+
+def bad(parameter: str, problem: object) -> ReadError:
+    return ReadError(400, "bad_parameter", f"{parameter}: {problem}")
+
+
+_SHORT_TEXT = Meta(max_length=300, pattern=r"^[^\x00]*$")
+type SeriesName = Annotated[str, _SHORT_TEXT, Meta(description="source:symbol")]
+type Match = Annotated[str, _SHORT_TEXT, Meta(description="A pattern of series, with * and ?")]
+type Point = Annotated[str, _SHORT_TEXT, Meta(description="One point of a curve")]
+type Duration = Annotated[str, _SHORT_TEXT, Meta(description="A duration, such as 500ms or 10m")]
+type Length = Annotated[str, _SHORT_TEXT, Meta(description="The length of a candle: 1s, 5m, 4h, 1d, 1w, 1mo")]
+type Zone = Annotated[str, _SHORT_TEXT, Meta(description="A time zone whose days replace the session of the class")]
+type Cursor = Annotated[str, _SHORT_TEXT, Meta(description="The `next` of the page before")]
+type Time = Annotated[str | int | float, Meta(description="An epoch time, or ISO 8601 with an offset")]
+type Of = Literal["trade", "mid", "bid", "ask"]
+
+
+class Asked(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    format: Literal["json", "arrow", "csv"] = "json"
+
+
+class Status(Asked, frozen=True, kw_only=True):
+    """The counts of ticks, and the state of each lane and source."""
+
+
+class Series(Asked, frozen=True, kw_only=True):
+    """The catalogue."""
+
+    match: Match = "*"
+
+
+class Last(Asked, frozen=True, kw_only=True):
+    """The newest values, as a live message."""
+
+    series: SeriesName | None = None
+    match: Match | None = None
+
+
+class Asof(Last, frozen=True, kw_only=True):
+    """The newest values at or before a time, for each point."""
+
+    at: Time
+    max_age: Duration | None = None
+
+
+class Span(Asked, frozen=True, kw_only=True):
+    point: Point | None = None
+    from_: Time | None = field(default=None, name="from")
+    to: Time | None = None
+
+
+class History(Span, frozen=True, kw_only=True):
+    """One page of a span's ticks, in order."""
+
+    series: SeriesName
+    kind: Literal["trades", "quotes"] | None = None
+    with_quotes: bool = False
+    limit: Annotated[int, Meta(ge=1, le=HISTORY_ROWS_MAX)] = HISTORY_ROWS
+    cursor: Cursor | None = None
+
+
+class Candles(Span, frozen=True, kw_only=True):
+    """The candles that start in a span. Without `from`, or with `limit`, the newest ones before `to`."""
+
+    series: SeriesName | None = None
+    match: Match | None = None
+    interval: Length = "1m"
+    of: Of | None = None
+    tz: Zone | None = None
+    limit: Annotated[int, Meta(ge=1, le=CANDLES_MAX)] | None = None
+
+
+class Movers(Asked, frozen=True, kw_only=True):
+    """This session's leaders."""
+
+    match: Match = "*"
+    by: Literal["change", "volume", "value"] = "change"
+    limit: Annotated[int, Meta(ge=1, le=CANDLE_MATCHES_MAX)] = 20
+
+
+class Delete(Span, frozen=True, kw_only=True):
+    """Remove a span's ticks, and mend the candles."""
+
+    series: SeriesName
+
+
+READS: dict[str, type[Asked]] = {
+    kind.__name__.lower(): kind for kind in (Series, Last, History, Asof, Candles, Movers, Status)
+}
+
+
+def json_object(text: bytes | str) -> Any:
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
+        raise bad("the request", "it has to be one short JSON object") from None
+
+
+def convert[T: Struct](parameters: Mapping[str, Any] | Any, kind: type[T]) -> T:
+    """Check parameters that come as text or as JSON values."""
+    try:
+        return msgspec.convert(parameters, kind, strict=False)
+    except msgspec.ValidationError as error:
+        names = ", ".join(found.encode_name for found in msgspec.structs.fields(kind))
+        if found := re.match(r"Object (contains unknown|missing required) field `(.*)`", str(error), re.DOTALL):
+            problem = (
+                f"there is no such parameter; use {names}" if "unknown" in found[1] else "this parameter is needed"
+            )
+            raise bad(found[2][:100], problem) from None
+        problem, _, name = str(error).partition(" - at `$.")
+        raise bad(name.rstrip("`") or "the request", problem[:200]) from None

@@ -1,0 +1,132 @@
+"""Candles of a minute or longer: stored ones, the writer's open ones and the pending ticks, joined."""
+
+import bisect
+import threading
+from collections import OrderedDict
+from typing import NamedTuple
+
+import numpy as np
+
+from lanes.bars import BAR, Bars, roll, to_bars
+from lanes.candle import ARRIVAL, Candles, blank_candles, fold, overlaid
+from lanes.duplicates import firsts
+from lanes.grid import Grid, Interval, minute_of
+from lanes.kernel import Int64s
+from lanes.minutes import Open
+from lanes.session import Session
+from lanes.tick import LATEST, NEVER, Ticks, join
+from lanes.units import MINUTE
+from live.plant import Plant
+
+_CACHE_BYTES = 64 << 20
+_ENTRY_BYTES = 500
+_NO_BARS: Bars = np.empty(0, BAR)
+
+
+class _Closed(NamedTuple):
+    """The candles of the minutes in a span. They hold for as long as the slot's revision does."""
+
+    revision: int
+    from_ns: int
+    until_ns: int
+    bars: Bars
+
+
+class MinuteBars:
+    """Used by the event loop and the readers' threads. Closed candles of the series being watched are cached."""
+
+    def __init__(self, plant: Plant) -> None:
+        self._plant = plant
+        self._cache: OrderedDict[tuple[int, int, Grid], _Closed] = OrderedDict()
+        self._cached_bytes = 0
+        self._lock = threading.Lock()
+
+    def read(self, head: int, slot: int, kind: int, grid: Grid, from_ns: int, to_ns: int) -> Bars:
+        """Give the grid's candles over the minutes of a span. Some earlier and later ones may come too."""
+        # Ticks move from the ring to the cells to the store, so those are read in that order.
+        pending = self._plant.pending([head])
+        if len(pending):
+            pending = pending.compress(
+                (pending["slot"] == slot) & (pending["time"] >= from_ns) & (pending["time"] < to_ns)
+            )
+        memory = self._plant.engine.minutes.read(slot, self._plant.floor_ns())
+        key, closed_ns = (slot, kind, grid), min(memory.newest_ns if memory.newest_ns != NEVER else LATEST, to_ns)
+        with self._lock:
+            if closed := self._cache.get(key):
+                self._cache.move_to_end(key)
+        is_cached = (
+            closed is not None and closed.revision == memory.revision and closed.from_ns <= from_ns <= closed.until_ns
+        )
+        if not closed or not is_cached:
+            closed = _Closed(memory.revision, from_ns, from_ns, _NO_BARS)
+        if len(pending) and pending["time"].min() < max(closed_ns, closed.until_ns):
+            return self._extended(_NO_BARS, self._span(slot, kind, grid, from_ns, to_ns, memory, pending), grid)
+        if closed.until_ns < closed_ns:
+            more = self._span(slot, kind, grid, closed.until_ns, closed_ns, memory, pending[:0])
+            closed = closed._replace(until_ns=closed_ns, bars=self._extended(closed.bars, more, grid))
+            if is_cached or to_ns >= memory.newest_ns:
+                self._remember(key, closed)
+        if closed.until_ns >= to_ns:
+            return closed.bars
+        return self._extended(closed.bars, self._span(slot, kind, grid, closed.until_ns, to_ns, memory, pending), grid)
+
+    def _extended(self, bars: Bars, more: Bars, grid: Grid) -> Bars:
+        if not len(more):
+            return bars
+        seam = join([bars[-1:], more])
+        return join([bars[:-1], roll(seam, grid.starts(seam["time"]))])
+
+    def _span(self, slot: int, kind: int, grid: Grid, from_ns: int, to_ns: int, memory: Open, pending: Ticks) -> Bars:
+        """Give a span's bars, none longer than the grid's."""
+        fresh = self._with_pending(memory, pending) if len(pending) else memory.cells
+        starts = fresh["start"].tolist()
+        fresh = fresh[bisect.bisect_left(starts, from_ns) : bisect.bisect_left(starts, to_ns)]
+        bars, stored_until_ns = to_bars(fresh, kind), min(to_ns, memory.complete_from_ns)
+        if from_ns >= stored_until_ns:
+            return bars
+        archive, first_ns = (
+            self._plant.archive,
+            min(int(fresh["start"][0]), stored_until_ns) if len(fresh) else stored_until_ns,
+        )
+        parts = [archive.bars(slot, kind, grid, from_ns, first_ns) if from_ns < first_ns else _NO_BARS]
+        if first_ns < stored_until_ns:
+            # From the first fresh minute on, only single minutes can be told apart from the fresh ones.
+            after_ns = min(int(fresh["start"][-1]) + MINUTE, stored_until_ns)
+            among = archive.bars(slot, kind, Grid(Session(grid.session.zone), Interval(1, "m")), first_ns, after_ns)
+            bars = join([bars, among.compress(~np.isin(among["time"], fresh["start"]))])
+            bars = join(
+                [
+                    bars,
+                    archive.bars(slot, kind, grid, after_ns, stored_until_ns)
+                    if after_ns < stored_until_ns
+                    else _NO_BARS,
+                ]
+            )
+            bars = bars.take(np.argsort(bars["time"]))
+        return join([*parts, bars])
+
+    def _with_pending(self, memory: Open, pending: Ticks) -> Candles:
+        """Add the pending ticks that arrived after the last one in their candle."""
+        starts, which = np.unique(minute_of(pending["time"]), return_inverse=True)
+        known = blank_candles(pending["slot"][0], starts)
+        if (stored := (starts < memory.complete_from_ns) & ~np.isin(starts, memory.cells["start"])).any():
+            known[stored] = self._plant.archive.minutes(known["slot"][stored], starts[stored])
+        known = overlaid(known, memory.cells, extend=False)
+
+        def candles_at(slots: Int64s, wanted: Int64s) -> Candles:
+            return overlaid(blank_candles(slots, wanted), join([known, memory.cells]), extend=False)
+
+        new = pending.compress(pending["arrival"] > known["integers"][which, ARRIVAL])
+        new = new.compress(firsts(new[:0], new))
+        return overlaid(
+            memory.cells, fold(new, minute_of, lambda _: memory.state.copy()[: len(new)], candles_at).candles
+        )
+
+    def _remember(self, key: tuple[int, int, Grid], closed: _Closed) -> None:
+        with self._lock:
+            if old := self._cache.pop(key, None):
+                self._cached_bytes -= old.bars.nbytes + _ENTRY_BYTES
+            self._cache[key] = closed
+            self._cached_bytes += closed.bars.nbytes + _ENTRY_BYTES
+            while self._cached_bytes > _CACHE_BYTES:
+                self._cached_bytes -= self._cache.popitem(last=False)[1].bars.nbytes + _ENTRY_BYTES

@@ -1,0 +1,216 @@
+"""What reads can see, and how they find series in it."""
+
+import difflib
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lanes.engine import Engine
+from lanes.grid import FIRST_NS, LAST_NS
+from lanes.kernel import Bools, Int64s, Records, kernel
+from lanes.names import any_of, split_series
+from lanes.newest import ANY
+from lanes.notes import Gap
+from lanes.policy import Class
+from lanes.reading import Archive, ArchiveError
+from lanes.table import Name
+from lanes.tick import TICK, Ticks, join
+from live.asking import ReadError, Span, Time, bad
+
+_NO_TICKS: Ticks = np.empty(0, TICK)
+_SUGGESTIONS_FROM_MAX = 20_000
+
+
+class NeedsStoreError(Exception):
+    """A read that began on the event loop has to start again on a thread, where it may wait."""
+
+
+@kernel
+def pick(ticks: Ticks, slots: Records, wanted: Bools, rows: Int64s) -> int:
+    count = 0
+    for i in range(len(ticks)):
+        if slots[ticks[i]["slot"]]["head"] < len(wanted) and wanted[slots[ticks[i]["slot"]]["head"]]:
+            rows[count], count = i, count + 1
+    return count
+
+
+@dataclass(kw_only=True, slots=True)
+class Plant:
+    """Shared by the event loop and the readers' threads.
+
+    `floor_ns` gives the newest time that earlier runs may have stored, and `backlog` the spans, ends included, that
+    wait outside memory for a lane's writer.
+    """
+
+    engine: Engine
+    store: Archive
+    store_problem: Callable[[], str | None]
+    floor_ns: Callable[[], int]
+    backlog: Callable[[int], list[tuple[int, int]]]
+    read_time: Callable[[str], int]
+    clock: Callable[[], int] = time.time_ns
+    patience: threading.local = field(default_factory=threading.local)
+    _stored_parts: dict[int, int] = field(default_factory=dict)
+    _stored_firsts: dict[int, int] = field(default_factory=dict)
+    _asked_heads: set[int] = field(default_factory=set)
+
+    def may_wait(self) -> None:
+        """Go on only on a thread, and within the read's time limit."""
+        if (deadline := getattr(self.patience, "deadline", None)) is None:
+            raise NeedsStoreError
+        if time.monotonic() > deadline:
+            raise ArchiveError("it took longer than its time limit", timed_out=True)
+
+    @property
+    def archive(self) -> Archive:
+        if problem := self.store_problem():
+            raise ArchiveError(problem)
+        self.may_wait()
+        return self.store
+
+    def time_of(self, parameter: str, value: Time) -> int:
+        try:
+            return min(max(self.read_time(str(value)), FIRST_NS), LAST_NS)
+        except ValueError as error:
+            raise bad(parameter, error) from None
+
+    def span_of(self, asked: Span) -> tuple[int, int]:
+        from_ns = FIRST_NS if asked.from_ is None else self.time_of("from", asked.from_)
+        to_ns = LAST_NS if asked.to is None else self.time_of("to", asked.to)
+        if from_ns > to_ns:
+            raise bad("from", f"{asked.from_} is after to, which is {asked.to}")
+        return from_ns, to_ns
+
+    def name(self, head: int) -> str:
+        return self.engine.table.names[head].series
+
+    def class_of(self, head: int) -> Class:
+        return self.engine.table.policy.class_of(self.name(head))
+
+    def head(self, series: str) -> int:
+        table = self.engine.table
+        if (head := table.find(series)) is not None:
+            return head
+        if self.archive.find(series, 1, exact=True):
+            return table.intern(Name(series, None))
+        names = [found.series for found in self.archive.find("*", _SUGGESTIONS_FROM_MAX)]
+        names += [name.series for name in table.names[-_SUGGESTIONS_FROM_MAX:]]
+        spelled = {part.casefold(): name for name in names for part in (name, name.partition(":")[2])}
+        near = dict.fromkeys(spelled[match] for match in difflib.get_close_matches(series.casefold(), spelled, 3))
+        advice = f"Did you mean {' or '.join(near)}?" if near else "`series` lists those that exist."
+        try:
+            split_series(series)
+        except ValueError as error:
+            raise bad("series", f"{error}. {advice}") from None
+        raise ReadError(404, "unknown_series", f"series: there is no {series}. {advice}")
+
+    def heads(self, series: str | None, match: str | None, most: int) -> list[int]:
+        """Give the one series, or those that match in order of name."""
+        if (series is None) == (match is None):
+            raise bad("series", "give either series or match")
+        if series is not None:
+            return [self.head(series)]
+        names = sorted(self.matching(str(match), most))
+        return [self.engine.table.intern(Name(name, None)) for name in names]
+
+    def matching(self, match: str, most: int) -> dict[str, tuple[int | None, int | None]]:
+        """Give the first and last time of each series that matches, as far as the store knows them."""
+        self.may_wait()
+        found = {}
+        # Memory has every series unless earlier runs have stored some.
+        if self.floor_ns() >= FIRST_NS:
+            found = {series: (first_ns, last_ns) for series, first_ns, last_ns in self.archive.find(match, most + 1)}
+        pattern = any_of([match])
+        for name in self.engine.table.names[:]:
+            if name.point is None and pattern.fullmatch(name.series):
+                found.setdefault(name.series, (None, None))
+        if len(found) > most:
+            raise ReadError(413, "too_large", f"match: more than {most:,} series match. Narrow the pattern.")
+        return found
+
+    def stored_first_ns(self, head: int) -> int:
+        """Give a time before which earlier runs have stored nothing of a series."""
+        if head not in self._stored_firsts and self.floor_ns() >= FIRST_NS:
+            first_ns = self.archive.first_minute(int(self.engine.table.slots["id"][head]))
+            self._stored_firsts[head] = LAST_NS if first_ns is None else first_ns
+        return self._stored_firsts.get(head, LAST_NS)
+
+    def covers(self, head: int, from_ns: int) -> bool:
+        """Tell whether the window has every tick of a series from a time on."""
+        return from_ns > self.floor_ns() and from_ns >= self.engine.window.since_ns(head, self.clock())
+
+    def slots(self, head: int) -> list[int]:
+        return [head, *self.engine.table.points_of(head).values()]
+
+    def slot(self, head: int, point: str | None) -> int:
+        if not point:
+            return head
+        if point not in self.engine.table.points_of(head):
+            self.learn([head])
+        if (slot := (points := self.engine.table.points_of(head)).get(point)) is None:
+            known = ", ".join(difflib.get_close_matches(point, points, 5, 0)) or "none"
+            raise ReadError(404, "unknown_point", f"point: {self.name(head)} has no {point}. Its nearest are: {known}")
+        return slot
+
+    def learn(self, heads: list[int]) -> None:
+        """Find out, once, which points and parts earlier runs have stored for some series."""
+        if (new := [head for head in heads if head not in self._asked_heads]) and self.floor_ns() >= FIRST_NS:
+            self._stored_parts.update(self.archive.parts(np.array(new)))
+        self._asked_heads.update(new)
+
+    def parts(self, slot: int) -> int:
+        """Give the parts that a slot has had, which is all of them once its series has been learnt."""
+        engine = self.engine
+        in_memory = engine.window.parts(slot) | int(engine.minutes.states["parts"][slot])
+        return (in_memory | self._stored_parts.get(slot, 0)) & ~(1 << ANY)
+
+    def window(self, head: int) -> tuple[Ticks, int]:
+        """Give a series' recent ticks, and the time from which no other exists."""
+        ticks, since_ns = self.engine.window.read(head, self.clock())
+        return ticks, max(since_ns, self.floor_ns() + 1)
+
+    def pending(self, heads: list[int]) -> Ticks:
+        """Give the ticks of some series that wait in memory for the store."""
+        slots, found = self.engine.table.slots, [_NO_TICKS]
+        wanted = np.zeros(max(heads, default=0) + 1, np.bool_)
+        wanted[heads] = True
+
+        def gather(ticks: Ticks) -> None:
+            if len(ticks) and (count := pick(ticks, slots, wanted, rows := np.empty(len(ticks), np.int64))):
+                found.append(ticks.take(rows[:count]))
+
+        for lane in {int(slots["lane"][head]) for head in heads}:
+            self.engine.lanes[lane].visit_unsafe(gather)
+        return join(found)
+
+    def backlog_gaps(self, head: int, from_ns: int, to_ns: int) -> list[Gap]:
+        """Call it after `pending` and before the store, which is the way that ticks move."""
+        spans = self.backlog(int(self.engine.table.slots["lane"][head]))
+        spans = [(first_ns, last_ns) for first_ns, last_ns in spans if first_ns < to_ns and last_ns >= from_ns]
+        return [Gap(min(spans)[0], max(last_ns for _, last_ns in spans) + 1, "backlog")] if spans else []
+
+    def recorded_gaps(self, head: int, from_ns: int, to_ns: int, *, in_window: bool = False) -> list[Gap]:
+        notes, series = self.engine.notes, self.name(head)
+        gaps = notes.gaps_of(series, from_ns, to_ns)
+        if from_ns < notes.known_since_ns and not in_window:
+            gaps = list(
+                ({gap.id: gap for gap in self.archive.gaps(series, from_ns, to_ns)} | {g.id: g for g in gaps}).values()
+            )
+        return gaps
+
+
+def gap_fields(gaps: list[Gap]) -> list[dict[str, object]]:
+    return [
+        {
+            "from": gap.from_ns,
+            "to": gap.to_ns,
+            "source": gap.source,
+            "symbol": gap.symbol,
+            "reason": gap.reason,
+            "count": gap.count,
+        }
+        for gap in sorted(gaps, key=lambda gap: gap.from_ns)
+    ]

@@ -1,0 +1,92 @@
+"""The store as readers see it, on connections of their own."""
+
+import threading
+from collections.abc import Callable
+
+import psycopg
+
+from lanes.bars import Bars
+from lanes.candle import Candles
+from lanes.grid import Grid
+from lanes.kernel import Int64s, Records
+from lanes.notes import Gap
+from lanes.reading import ArchiveError, Listed, Query
+from lanes.table import SeriesTable
+from lanes.tick import Ticks
+from store import levels, minutes, notes, ticks
+from store.database import Database, Session
+from store.errors import StoreAwayError, StoreRefusedError
+from store.schema import Connection, scalar
+
+_LIKE = str.maketrans({"*": "%", "?": "_", "%": r"\%", "_": r"\_", "\\": r"\\"})
+
+
+class StoreArchive:
+    """Each thread that reads gets one connection, so the pool is as large as the readers' pool of threads."""
+
+    def __init__(self, database: Database, table: SeriesTable, *, time_limit_s: int) -> None:
+        self._database = database
+        self._table = table
+        self._time_limit_s = time_limit_s
+        self._local = threading.local()
+
+    def find(self, pattern: str, most: int, *, exact: bool = False) -> list[Listed]:
+        source, _, symbol = pattern.partition(":")
+        where = "(source, symbol) = (%s, %s)" if exact else "source || ':' || symbol like %s"
+        query = f"""select source || ':' || symbol collate "C", first_ns, last_ns from ticklane_private.series
+            where {where} order by 1 limit %s"""
+        parameters = [source, symbol, most] if exact else [pattern.translate(_LIKE), most]
+        return self._ask(lambda connection: [Listed(*row) for row in connection.execute(query, parameters)])
+
+    def parts(self, heads: Int64s) -> dict[int, int]:
+        return self._ask(lambda connection: minutes.read_parts(connection, self._table, heads))
+
+    def first_minute(self, identity: int) -> int | None:
+        query = """select min((select min(start_ns) from ticklane_private.minutes m
+            where (m.series, m.point) = (p.series, p.point))) from ticklane_private.points p where series = %s"""
+        first_ns: int | None = self._ask(lambda connection: scalar(connection, query, [identity]))
+        return first_ns
+
+    def page(self, query: Query, most: int) -> Ticks:
+        return self._ask(lambda connection: ticks.page(connection, self._table, query, most))
+
+    def newest(self, slots: Int64s, parts: Int64s, from_ns: int, at_ns: int) -> Ticks:
+        return self._ask(lambda connection: ticks.newest(connection, self._table, slots, parts, from_ns, at_ns))
+
+    def last_candles(self, slots: Int64s, before_ns: int) -> Candles:
+        return self._ask(lambda connection: minutes.last(connection, self._table, slots, before_ns))
+
+    def state_before(self, slot: int, parts: int, time_ns: int) -> Records:
+        return self._ask(lambda connection: minutes.state_before(connection, self._table, slot, parts, time_ns))
+
+    def minutes(self, slots: Int64s, starts: Int64s) -> Candles:
+        return self._ask(lambda connection: minutes.at(connection, self._table, slots, starts))
+
+    def bars(self, slot: int, kind: int, grid: Grid, from_ns: int, to_ns: int) -> Bars:
+        return self._ask(lambda connection: levels.read(connection, self._table, slot, kind, grid, from_ns, to_ns))
+
+    def gaps(self, series: str, from_ns: int, to_ns: int) -> list[Gap]:
+        return self._ask(lambda connection: notes.gaps_of(connection, series, from_ns, to_ns))
+
+    def expired(self, series: str) -> Gap | None:
+        source, _, symbol = series.partition(":")
+        query = """select first_ns, expired_ns from ticklane_private.series
+            where (source, symbol) = (%s, %s) and first_ns < expired_ns"""
+        span = self._ask(lambda connection: connection.execute(query, [source, symbol]).fetchone())
+        return Gap(span[0], span[1], "expired", source, symbol) if span else None
+
+    def _ask[T](self, work: Callable[[Connection], T]) -> T:
+        if not hasattr(self._local, "session"):
+            self._local.session = Session(self._database, "read", time_limit_s=self._time_limit_s)
+        session: Session = self._local.session
+        # A connection that has been idle may belong to a server that has gone since.
+        for is_last_try in (session.problem is not None, True):
+            try:
+                with session.use() as connection:
+                    return work(connection)
+            except (StoreAwayError, StoreRefusedError) as error:
+                if isinstance(error.__cause__, psycopg.errors.QueryCanceled):
+                    raise ArchiveError(f"it took longer than {self._time_limit_s} s", timed_out=True) from error
+                if is_last_try:
+                    raise ArchiveError(str(error)) from error
+        raise AssertionError

@@ -1,0 +1,69 @@
+"""Requests to a daemon's HTTP interface, with the standard library alone so that commands start quickly."""
+
+import json
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from email.message import Message
+from typing import Any
+
+from ticklane.errors import ReadError, TicklaneError
+
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def _spell(value: object) -> str:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if type(value).__name__ == "datetime64":
+        return f"{value.astype('M8[ns]')}Z"  # type: ignore[attr-defined]
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def request(
+    url: str, name: str, parameters: Mapping[str, object], *, method: str = "GET", timeout: float = 60
+) -> tuple[bytes, Message]:
+    query = urllib.parse.urlencode({key.rstrip("_"): _spell(v) for key, v in parameters.items() if v is not None})
+    try:
+        with _OPENER.open(urllib.request.Request(f"{url}/api/{name}?{query}", method=method), timeout=timeout) as reply:
+            return reply.read(), reply.headers
+    except urllib.error.HTTPError as error:
+        with error:
+            is_ours = error.headers.get_content_type() == "application/json"
+            found = json.load(error).get("error", {}) if is_ours else {}
+        raise ReadError(found.get("code", "http"), found.get("message", f"{url} answers {error}")) from None
+    except OSError as error:
+        cause = getattr(error, "reason", error)
+        raise TicklaneError(
+            f"No daemon answers at {url} ({cause}). Start `ticklane run`, or pass its --http."
+        ) from None
+
+
+def get_json(url: str, name: str, **parameters: object) -> Any:
+    return json.loads(request(url, name, parameters)[0])
+
+
+def pages(
+    url: str, name: str, parameters: Mapping[str, object], *, timeout: float = 60
+) -> Iterator[tuple[bytes, list[dict[str, Any]]]]:
+    """Yield each page of an Arrow or CSV reply, with the gaps that no earlier page has named."""
+    cursor, named = None, list[dict[str, Any]]()
+    while True:
+        body, headers = request(url, name, {"cursor": cursor, **parameters}, timeout=timeout)
+        gaps = [gap for gap in json.loads(headers.get("Ticklane-Gaps", "[]")) if gap not in named]
+        named += gaps
+        yield body, gaps
+        if not (cursor := headers.get("Ticklane-Next")):
+            return
+
+
+def iso(time_ns: int) -> str:
+    seconds, nanos = divmod(time_ns, 10**9)
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%S}{f'.{nanos:09}'.rstrip('0').rstrip('.')}Z"
+
+
+def describe_gap(gap: Mapping[str, Any]) -> str:
+    count = f"{gap['count']:,} ticks are" if gap["count"] else "Ticks may be"
+    return f"{count} missing from {iso(gap['from'])} to {iso(gap['to'])} ({gap['reason']})"

@@ -1,0 +1,110 @@
+"""Reads from a daemon, as Arrow tables."""
+
+import asyncio
+import json
+import warnings
+from collections.abc import Awaitable, Iterator
+from datetime import datetime
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from ticklane import api, locate, settings
+from ticklane.errors import GapWarning
+
+type Time = datetime | str | int | float
+type Table = pa.Table
+
+_TIMES = ("time", "trade_time", "quote_time", "first_seen", "last_seen")
+_PAGE_ROWS = 100_000
+
+
+def tables(
+    url: str, name: str, parameters: dict[str, Any], timeout: float
+) -> Iterator[tuple[Table, list[dict[str, Any]]]]:
+    """Yield each page with its times as timestamps, and its gaps."""
+    for body, _ in api.pages(url, name, parameters | {"format": "arrow"}, timeout=timeout):
+        table = pa.ipc.open_stream(body).read_all()
+        fields = [
+            field.with_type(pa.timestamp("ns", "UTC")) if field.name in _TIMES else field for field in table.schema
+        ]
+        yield table.cast(pa.schema(fields)), json.loads(table.schema.metadata[b"gaps"])
+
+
+class _Reads[T, S]:
+    """The reads. `T` is a table and `S` the status, each either as it is or to be awaited."""
+
+    def __init__(self, url: str | None = None, *, timeout: float = 60) -> None:
+        """`url` defaults to the daemon that the settings name."""
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/") if url else locate.http_url(settings.load())
+        self.timeout = timeout
+
+    def series(self, match: str = "*") -> T:
+        """List the catalogue."""
+        return self._table("series", match=match)
+
+    def last(self, series: str | None = None, *, match: str | None = None) -> T:
+        """Give the newest values, with a row for each series and point."""
+        return self._table("last", series=series, match=match)
+
+    def asof(self, series: str | None = None, *, at: Time, match: str | None = None, max_age: str | None = None) -> T:
+        """Give the newest values at or before a time."""
+        return self._table("asof", series=series, match=match, at=at, max_age=max_age)
+
+    def history(
+        self, series: str, from_: Time | None = None, to: Time | None = None, *, point: str | None = None,
+        kind: Literal["trades", "quotes"] | None = None, with_quotes: bool = False,
+    ) -> T:  # fmt: skip
+        """Give every tick of a span, through as many pages as it takes."""
+        span = {"series": series, "from_": from_, "to": to, "point": point}
+        return self._table("history", **span, kind=kind, with_quotes=with_quotes, limit=_PAGE_ROWS)
+
+    def candles(
+        self, series: str | None = None, interval: str = "1m", from_: Time | None = None, to: Time | None = None, *,
+        match: str | None = None, point: str | None = None, of: Literal["trade", "mid", "bid", "ask"] | None = None,
+        tz: str | None = None, limit: int | None = None,
+    ) -> T:  # fmt: skip
+        """Give the candles that start in a span. With `limit`, only the newest of them."""
+        span = {"series": series, "match": match, "from_": from_, "to": to, "point": point}
+        return self._table("candles", **span, interval=interval, of=of, tz=tz, limit=limit)
+
+    def movers(self, match: str = "*", *, by: Literal["change", "volume", "value"] = "change", limit: int = 20) -> T:
+        """Give this session's leaders."""
+        return self._table("movers", match=match, by=by, limit=limit)
+
+    def status(self) -> S:
+        raise NotImplementedError
+
+    def _table(self, name: str, **parameters: Any) -> T:
+        raise NotImplementedError
+
+    def _fetch(self, name: str, parameters: dict[str, Any]) -> Table:
+        pages = list(tables(self.url, name, parameters, self.timeout))
+        gaps = list({json.dumps(gap): gap for _, found in pages for gap in found}.values())
+        if gaps:
+            warnings.warn(GapWarning(gaps, "; ".join(map(api.describe_gap, gaps[:3]))), stacklevel=4)
+        return pa.concat_tables(table for table, _ in pages).replace_schema_metadata({"gaps": json.dumps(gaps)})
+
+
+class Client(_Reads[Table, dict[str, Any]]):
+    """Each read gives an Arrow table: call `.to_pandas()`, or pass it to `polars.DataFrame`.
+
+    A span with gaps warns with a GapWarning, and lists them as JSON under `gaps` in the schema's metadata.
+    """
+
+    def status(self) -> dict[str, Any]:
+        found: dict[str, Any] = api.get_json(self.url, "status")
+        return found
+
+    def _table(self, name: str, **parameters: Any) -> Table:
+        return self._fetch(name, parameters)
+
+
+class AsyncClient(_Reads[Awaitable[Table], Awaitable[dict[str, Any]]]):
+    """The same reads as Client's, to be awaited."""
+
+    def status(self) -> Awaitable[dict[str, Any]]:
+        return asyncio.to_thread(api.get_json, self.url, "status")
+
+    def _table(self, name: str, **parameters: Any) -> Awaitable[Table]:
+        return asyncio.to_thread(self._fetch, name, parameters)

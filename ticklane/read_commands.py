@@ -1,0 +1,166 @@
+"""The commands that read, export and delete."""
+
+import csv
+import io
+import itertools
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ticklane import api, locate
+from ticklane.options import Load, command
+
+type Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+_TIMES = ("time", "trade_time", "quote_time", "first_seen", "last_seen")
+_SHOWN_ROWS = 10
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print the reply as JSON, a line for each page.")
+_point = click.option("--point", help="One point of a curve.")
+_kind = click.option("--kind", type=click.Choice(["trades", "quotes"]))
+
+
+def _span(*, required: bool = False) -> Decorator:
+    spelling = "an epoch time, or ISO 8601 with an offset."
+    start = click.option("--from", "from_", metavar="TIME", required=required, help=f"Start, included: {spelling}")
+    end = click.option("--to", metavar="TIME", required=required, help="End, excluded.")
+    return lambda function: start(end(function))
+
+
+def _named(series: str) -> dict[str, Any]:
+    return {"match" if "*" in series or "?" in series else "series": series}
+
+
+def _print_table(text: str) -> None:
+    """Print CSV for a person: with readable times, and without the columns that are empty."""
+    from rich.console import Console
+
+    from ticklane import terminal
+
+    header, *rows = csv.reader(io.StringIO(text))
+    used = [at for at in range(len(header)) if not rows or any(row[at] for row in rows)]
+    cells = ([api.iso(int(row[at])) if row[at] and header[at] in _TIMES else row[at] for at in used] for row in rows)
+    Console().print(terminal.table([header[at] for at in used], cells))
+
+
+def _show(load: Load, name: str, *, as_json: bool, most: int | None = None, **parameters: Any) -> None:
+    """Print a table on a terminal, and CSV into a pipe. Gaps go to standard error."""
+    url = locate.http_url(load())
+    parameters |= {"limit": most} if most else {}
+    if as_json:
+        cursor = None
+        while True:
+            print(json.dumps(reply := api.get_json(url, name, cursor=cursor, **parameters)))
+            if most or not (cursor := reply.get("next")):
+                return
+    for number, (body, gaps) in enumerate(
+        itertools.islice(api.pages(url, name, parameters | {"format": "csv"}), 1 if most else None)
+    ):
+        if sys.stdout.isatty():
+            _print_table(body.decode())
+        else:
+            sys.stdout.buffer.write(body.partition(b"\n")[2] if number else body)
+        for gap in gaps:
+            click.secho(api.describe_gap(gap), err=True, fg="yellow")
+
+
+@command
+@click.argument("match", default="*")
+@_json
+def series(load: Load, **options: Any) -> None:
+    """List the series that MATCH a pattern such as 'binance:*'."""
+    _show(load, "series", **options)
+
+
+@command
+@click.argument("series")
+@_json
+def last(load: Load, series: str, **options: Any) -> None:
+    """Show the newest values of a SERIES, or of those that match a pattern."""
+    _show(load, "last", **_named(series), **options)
+
+
+@command
+@click.argument("series")
+@click.option("--at", metavar="TIME", required=True)
+@click.option("--max-age", metavar="DURATION", help="Leave out values older than this.")
+@_json
+def asof(load: Load, series: str, **options: Any) -> None:
+    """Show the newest values at or before a time, of a SERIES or a pattern."""
+    _show(load, "asof", **_named(series), **options)
+
+
+@command
+@click.argument("series")
+@_span()
+@_point
+@_kind
+@click.option("--with-quotes", is_flag=True, help="Give trades, each with the quote in force.")
+@click.option("--limit", "most", type=int, help="Only the first so many.")
+@_json
+def history(load: Load, **options: Any) -> None:
+    """Show the ticks of a SERIES."""
+    _show(load, "history", **options)
+
+
+@command
+@click.argument("series")
+@click.option("--interval", default="1m", show_default=True, help="1s, 5m, 4h, 1d, 1w, 1mo and so on.")
+@_span()
+@_point
+@click.option("--of", type=click.Choice(["trade", "mid", "bid", "ask"]))
+@click.option("--tz", metavar="ZONE", help="Whole days of this zone, in place of the class's session.")
+@click.option("--limit", type=int, help="Only the newest so many.")
+@_json
+def candles(load: Load, series: str, **options: Any) -> None:
+    """Show the candles of a SERIES or a pattern."""
+    _show(load, "candles", **_named(series), **options)
+
+
+@command
+@click.argument("match", default="*")
+@click.option("--by", type=click.Choice(["change", "volume", "value"]), default="change", show_default=True)
+@click.option("--limit", type=int, default=20, show_default=True)
+@_json
+def movers(load: Load, **options: Any) -> None:
+    """Show this session's leaders among the series that MATCH."""
+    _show(load, "movers", **options)
+
+
+@command
+@click.argument("match")
+@click.argument("file")
+@_span()
+@_kind
+def export(load: Load, match: str, file: str, **span: Any) -> None:
+    """Write the ticks of the series that MATCH to FILE: a .csv, a .parquet, or - for CSV on standard output."""
+    from ticklane import export
+
+    export.export(locate.http_url(load()), match, file, span)
+
+
+@command
+@click.argument("series")
+@_span(required=True)
+@_point
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+def delete(load: Load, yes: bool, **span: Any) -> None:
+    """Remove bad prints from a SERIES, and mend its candles. It shows them first."""
+    url, count, shown = locate.http_url(load()), 0, list[list[str]]()
+    for body, _ in api.pages(url, "history", span | {"format": "csv"}):
+        header, *rows = csv.reader(io.StringIO(body.decode()))
+        count, shown = count + len(rows), [*shown, *rows][:_SHOWN_ROWS]
+    if not count:
+        click.echo("There are no ticks in that span.")
+        return
+    csv.writer(text := io.StringIO()).writerows([header, *shown])
+    _print_table(text.getvalue())
+    if count > len(shown):
+        click.echo(f"and {count - len(shown):,} more")
+    if not yes:
+        click.confirm(f"Delete {count:,} ticks of {span['series']} for good?", abort=True)
+    deleted = json.loads(api.request(url, "history", span, method="DELETE", timeout=660)[0])["deleted"]
+    click.echo(f"Deleted {deleted:,} ticks and mended the candles.")

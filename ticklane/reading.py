@@ -1,0 +1,61 @@
+"""Wires the reads to the engine and the store."""
+
+import asyncio
+import logging
+import time
+
+from feeds.times import parse_time
+from lanes.kernel import Int64s
+from lanes.reading import ArchiveError
+from lanes.units import SECOND
+from live.plant import Plant
+from live.reads import TIME_LIMIT_S, Reads
+from store.archive import StoreArchive
+from store.errors import StoreAwayError
+from ticklane import status
+from ticklane.pipeline import Pipeline
+
+log = logging.getLogger("ticklane")
+
+_DELETE_S = 600
+
+
+def make_reads(pipeline: Pipeline) -> Reads:
+    engine, database = pipeline.engine, pipeline.database
+
+    def floor_ns() -> int:
+        return max(
+            database.start.newest_ns if database.start else pipeline.who.epoch, pipeline.spill.recovered_until_ns
+        )
+
+    def store_problem() -> str | None:
+        """The store is away if the keeper, which asks twice a second, and every writer say so."""
+        problems = [pipeline.keeper.session.problem, *(sink.session.problem for sink in pipeline.sinks)]
+        return problems[0] if all(problems) else None
+
+    def backlog(lane: int) -> list[tuple[int, int]]:
+        spans, now_ns = pipeline.spill.spans(lane), time.time_ns()
+        if (since_ns := pipeline.durable.behind_since_ns) and since_ns < now_ns - SECOND:
+            spans.append((since_ns - engine.table.policy.max_age_ns, now_ns))
+        return spans
+
+    async def remove(head: int, slots: Int64s, from_ns: int, to_ns: int) -> int:
+        removal = pipeline.writers[int(engine.table.slots["lane"][head])].remove(slots, from_ns, to_ns)
+        try:
+            count = await asyncio.wait_for(asyncio.wrap_future(removal), _DELETE_S)
+        except (StoreAwayError, TimeoutError) as error:
+            raise ArchiveError(str(error) or "it took too long") from None
+        finally:
+            await pipeline.forget(head, from_ns, to_ns)
+        log.warning("Deleted %d ticks of %s from %d to %d", count, engine.table.names[head].series, from_ns, to_ns)
+        return count
+
+    plant = Plant(
+        engine=engine,
+        store=StoreArchive(database, engine.table, time_limit_s=TIME_LIMIT_S),
+        store_problem=store_problem,
+        floor_ns=floor_ns,
+        backlog=backlog,
+        read_time=parse_time,
+    )
+    return Reads(plant, lambda: status.describe(pipeline), remove)

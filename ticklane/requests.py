@@ -1,0 +1,65 @@
+"""Reads by NATS request, on `ticklane.<name>`."""
+
+import asyncio
+import re
+
+from feeds.link import Broker, Link, stay_linked
+from feeds.scanner import Scanned
+from live.asking import ReadError, json_object
+from live.encoding import to_json
+from live.reads import Reads
+
+# A requester must not be able to make the daemon publish ticks, live messages or broker commands.
+_REPLY = re.compile(rb"(?!(?:ticks|durable|live|ticklane)\.|\$)[^*>]{1,1000}")
+_REQUEST_BYTES_MAX = 4_096
+_RUNNING_MAX = 2_000
+
+
+class Requests:
+    """Owned by the main thread's event loop, on a connection of its own."""
+
+    def __init__(self, broker: Broker, reads: Reads) -> None:
+        self.has_tried = False
+        self._broker = broker
+        self._reads = reads
+        self._link: Link | None = None
+        self._running: set[asyncio.Task[None]] = set()
+
+    async def run(self) -> None:
+        await stay_linked(self._broker, "requests", self._take, self._use, self._on_loss)
+
+    async def _use(self, link: Link) -> None:
+        self._link = link
+        await link.subscribe_bulk("ticklane.*")
+        self.has_tried = True
+
+    def _on_loss(self, _: str) -> None:
+        self._link, self.has_tried = None, True
+
+    async def _take(self, scanned: Scanned) -> None:
+        data = scanned.data.data
+        for subject, subject_end, reply, reply_end, _, start, end in scanned.messages.tolist():
+            if _REPLY.fullmatch(to := bytes(data[reply:reply_end])) and len(self._running) < _RUNNING_MAX:
+                name = bytes(data[subject:subject_end]).decode(errors="replace").partition(".")[2]
+                task = asyncio.create_task(
+                    self._answer(name, bytes(data[start : min(end, start + _REQUEST_BYTES_MAX)]), to)
+                )
+                self._running.add(task)
+                task.add_done_callback(self._running.discard)
+
+    async def _answer(self, name: str, payload: bytes, to: bytes) -> None:
+        if not (link := self._link):
+            return
+        try:
+            body, _, headers = await self._reads.answer(
+                name, json_object(payload or b"{}"), size_limit=link.max_payload
+            )
+        except ReadError as error:
+            body, headers = to_json(error.body), {}
+        if headers:
+            head = "".join(
+                ["NATS/1.0\r\n", *(f"{key}: {value}\r\n" for key, value in headers.items()), "\r\n"]
+            ).encode()
+            link.write(b"HPUB %s %d %d\r\n%s%s\r\n" % (to, len(head), len(head) + len(body), head, body))
+        else:
+            link.write(b"PUB %s %d\r\n%s\r\n" % (to, len(body), body))
