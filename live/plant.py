@@ -11,7 +11,7 @@ import numpy as np
 from lanes.engine import Engine
 from lanes.grid import FIRST_NS, LAST_NS
 from lanes.kernel import Bools, Int64s, Records, kernel
-from lanes.names import any_of, split_series
+from lanes.names import any_of
 from lanes.newest import ANY
 from lanes.notes import Gap
 from lanes.policy import Class
@@ -100,11 +100,7 @@ class Plant:
         names += [name.series for name in table.names[-_SUGGESTIONS_FROM_MAX:]]
         spelled = {part.casefold(): name for name in names for part in (name, name.partition(":")[2])}
         near = dict.fromkeys(spelled[match] for match in difflib.get_close_matches(series.casefold(), spelled, 3))
-        advice = f"Did you mean {' or '.join(near)}?" if near else "`series` lists those that exist."
-        try:
-            split_series(series)
-        except ValueError as error:
-            raise bad("series", f"{error}. {advice}") from None
+        advice = f"Did you mean {' or '.join(near)}?" if near else "A series is written source:symbol."
         raise ReadError(404, "unknown_series", f"series: there is no {series}. {advice}")
 
     def heads(self, series: str | None, match: str | None, most: int) -> list[int]:

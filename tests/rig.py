@@ -87,6 +87,7 @@ class Wire:
 
     def __init__(self, url):
         self._socket = socket.create_connection(("127.0.0.1", urllib.parse.urlsplit(url).port), 60)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._file = self._socket.makefile("rb")
         self._file.readline()
         self._socket.sendall(b'CONNECT {"verbose":false,"headers":true}\r\n')
@@ -206,6 +207,10 @@ class Daemon:
     @property
     def memory_mb(self):
         return int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+
+    @property
+    def peak_memory_mb(self):
+        return int(Path(f"/proc/{self.process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) >> 10
 
     @property
     def cpu_s(self):

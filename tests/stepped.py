@@ -1,6 +1,8 @@
 """One run of a daemon on a real store, with no threads: the test takes each step."""
 
 import contextlib
+import gc
+import itertools
 import json
 import math
 import time
@@ -21,6 +23,8 @@ from store.spiller import Spiller
 from store.timescale import TimescaleSink
 from store.writer import Writer
 from tests.support import NOW, Reader, make_engine
+
+_CLOSES = itertools.count()
 
 
 class Stepped:
@@ -68,3 +72,6 @@ class Stepped:
     def close(self):
         for session in self.database.sessions:
             session.close()
+        # A run holds tens of megabytes in reference cycles, and property tests make hundreds.
+        if next(_CLOSES) % 10 == 0:
+            gc.collect()

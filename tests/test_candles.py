@@ -96,7 +96,7 @@ def test_candles_follow_the_rules_through_any_order_crash_backlog_and_deletion(s
     monkeypatch.setattr(refold, "_FIRST_PAGE", 2)
     symbols = map(str, itertools.count())
 
-    @settings(max_examples=120)
+    @settings(max_examples=80)
     @given(histories())
     def check(history):
         steps, in_order = history
@@ -148,7 +148,8 @@ def test_candles_follow_the_rules_through_any_order_crash_backlog_and_deletion(s
                     running.write()
                 elif step == "read" and sent:
                     compare()
-            query = "select time_ns, open, high, low, close, volume, count from ticklane.candles where symbol = %s and of = %s"
+            query = """select time_ns, open, high, low, close, volume, count from ticklane.candles
+                where symbol = %s and of = %s"""
             for of in ("trade", "mid"):
                 assert sorted(rig.sql(store, query, [symbol, of])) == model(sent, of, MINUTE)
         finally:

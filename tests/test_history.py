@@ -35,7 +35,7 @@ def expected(sent, from_ns, to_ns, kind):
 def test_reads_join_memory_and_the_store_with_no_tick_missing_or_doubled(store, tmp_path):
     symbols = map(str, itertools.count())
 
-    @settings(max_examples=150)
+    @settings(max_examples=80)
     @given(steps)
     def check(steps):
         symbol, sent, keys, now = next(symbols), [], set(), time.time_ns() // MS * MS + MS

@@ -73,7 +73,7 @@ def test_each_read_gives_the_same_on_http_nats_and_the_command_line_also_after_a
 def test_a_bad_request_names_its_parameter(loaded, wire):
     cases = [
         ("last?series=x:BRK.A", 404, "series: there is no x:BRK.A. Did you mean x:BRK.B?"),
-        ("last?series=brk.b", 400, "Did you mean x:BRK.B?"),
+        ("last?series=brk.b", 404, "Did you mean x:BRK.B?"),
         ("last", 400, "series: give either"),
         ("last?series=x:a%00", 400, "series:"),
         ("history?series=x:SOFR&from=2&to=1", 400, "from: 2 is after to"),
