@@ -24,6 +24,7 @@ lint: setup
 bench: setup
 	$(BIN)/pytest bench --timeout=0 --benchmark-columns=median,iqr,rounds --benchmark-sort=name
 	$(BIN)/python -m bench.compare
+	$(BIN)/python -m bench.reads
 
 soak: setup
 	$(BIN)/python -m bench.soak

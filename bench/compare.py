@@ -15,7 +15,7 @@ from store import schema
 from tests import rig
 
 TICKS = 2_000_000
-ROUNDS = 3
+ROUNDS = 1
 PEERS = Path(__file__).with_name("peers")
 TABLE = "ticklane_private.ticks"
 PEER_TABLE = """create extension timescaledb;

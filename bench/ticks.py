@@ -29,5 +29,5 @@ def copy_batches(count, rows, connections):
     for lane in range(connections):
         own = ticks[engine.table.slots["lane"][ticks["slot"]] == lane]
         encoded = (encoder.encode(own[at : at + rows]) for at in range(0, len(own), rows))
-        shares.append([(statement, bytes(data)) for statement, data in encoded])
+        shares.append([(batch.statement(), bytes(batch.data)) for batch in encoded])
     return shares

@@ -1,9 +1,11 @@
 """Arrow tables to columns."""
 
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import orjson
 import pyarrow as pa
 
 from feeds.fields import set_text
@@ -13,6 +15,7 @@ from lanes.kernel import Bools, Bytes, Int64s, Records, constant, kernel
 from lanes.limits import INFLATED_BYTES_MAX, MESSAGE_TICKS_MAX
 from lanes.tick import NO_SEQ, VALUE_COUNT, Ticks
 
+_SPELLED_AT_ONCE = 2_000
 _UNIT_NS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
@@ -192,3 +195,22 @@ def read_table(
     if names[SYMBOL] is absent:
         raise UnreadableError("the table has no symbol column")
     _write_keys(rows, keys, constant(source.encode()), *names[SYMBOL], *names[POINT])
+
+
+def spell_rows(table: Any, places: Int64s) -> Iterator[bytes]:
+    """Spell rows of a table that `read_table` has taken as JSON, with every value as text."""
+    columns = {
+        name: _plain(c, name)
+        for name, c in zip(table.column_names, table.columns, strict=True)
+        if c.null_count < len(c)
+    }
+    for start in range(0, len(places), _SPELLED_AT_ONCE):
+        texts = []
+        for column in columns.values():
+            some = column.take(places[start : start + _SPELLED_AT_ONCE])
+            if pa.types.is_timestamp(some.type):
+                # As an epoch time it needs no knowledge of the column's zone.
+                some = some.view(pa.int64())
+            texts.append(some.cast(pa.large_string()).to_pylist())
+        for row in zip(*texts, strict=True):
+            yield orjson.dumps({name: text for name, text in zip(columns, row, strict=True) if text is not None})

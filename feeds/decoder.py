@@ -4,16 +4,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import orjson
 
-from feeds.arrow_ticks import UnreadableError, read_stream, read_table
+from feeds.arrow_ticks import UnreadableError, read_stream, read_table, spell_rows
 from feeds.json_ticks import SCRATCH_BYTES, read_messages
 from feeds.rows import KEY_BYTES_MAX, NEGATIVE, NO_VALUE, NOT_FINITE, ROW, TIME, TOO_NEW, TOO_OLD, blame, reason
 from feeds.times import EARLIEST_NS
-from lanes.kernel import Bytes, Int32s, Int64s, Records, kernel
+from lanes.kernel import AHEAD, Bytes, Int64s, Records, kernel, prefetch, slot_ahead
 from lanes.limits import MESSAGE_BYTES_MAX, MESSAGE_TICKS_MAX, SOURCE_BYTES_MAX
 from lanes.newest import has_side
-from lanes.table import NO_SLOT, Name, SeriesTable, TableFullError, find_slot
+from lanes.table import NO_SLOT, Name, SeriesTable, TableFullError, find_slot, home_cell
 from lanes.tick import ASK, ASK_SIZE, BID, BID_SIZE, PRICE, TICK, VALUE_COUNT, Reject, Ticks
 from lanes.units import DAY
 
@@ -48,11 +47,16 @@ class Decoded(NamedTuple):
 @kernel
 def _check(
     ticks: Ticks, rows: Records, places: Int64s, keys: Bytes, arrival_ns: int,
-    index: Int32s, slots: Records, text: Bytes, seed: int,
+    index: Int64s, text: Bytes, seed: int,
 ) -> int:  # fmt: skip
     """Stamp each tick, check it and find its slot. Give the number that are faulty or have no slot yet."""
     unsettled = 0
     for i in range(len(ticks)):
+        row = rows[i]
+        ticks[i]["slot"] = 0 if row["fault"] else home_cell(index, seed, keys, row["key"], row["key_end"])
+    for i in range(len(ticks)):
+        prefetch(index, slot_ahead(ticks, i, 2 * AHEAD))
+        prefetch(text, index[slot_ahead(ticks, i, AHEAD)] >> 32)
         tick, row = ticks[i], rows[i]
         tick["arrival"] = arrival_ns + i
         follows = i > 0 and rows[i - 1]["message"] == row["message"]
@@ -65,7 +69,7 @@ def _check(
             blame(row, NO_VALUE, 0)
         blame(row, TOO_NEW * (tick["time"] > arrival_ns + DAY) + TOO_OLD * (tick["time"] < EARLIEST_NS), TIME)
         tick["slot"] = (
-            NO_SLOT if row["fault"] else find_slot(index, slots, text, seed, keys, row["key"], row["key_end"])
+            NO_SLOT if row["fault"] else find_slot(index, text, tick["slot"], keys, row["key"], row["key_end"])
         )
         unsettled += tick["slot"] == NO_SLOT
     return unsettled
@@ -98,11 +102,13 @@ class Decoder:
         if end == first:
             return self._decode_arrow(data, messages, first, int(times_ns[first]), now_ns)
 
-        def body(row: Any) -> bytes:
-            size = row["end"] - row["start"]
-            return data[row["start"] :][: size if size <= MESSAGE_BYTES_MAX else _OVERSIZE_KEPT_BYTES].tobytes()
+        def bodies(rows: Records) -> Iterator[bytes]:
+            for start, stop in rows[["start", "end"]].tolist():
+                yield data[
+                    start : stop if stop - start <= MESSAGE_BYTES_MAX else start + _OVERSIZE_KEPT_BYTES
+                ].tobytes()
 
-        return self._finish(count, end, now_ns, lambda message: _source(data, messages[message]), body)
+        return self._finish(count, end, now_ns, lambda message: _source(data, messages[message]), bodies)
 
     def _decode_arrow(self, data: Bytes, messages: Records, index: int, time_ns: int, now_ns: int) -> Decoded:
         source, payload = (
@@ -120,11 +126,7 @@ class Decoder:
             rejected = Rejected(source, reject.reason, np.array([index << PLACE_BITS]), lambda: iter([reject]))
             return Decoded(self._ticks[:0], self._places[:0], [rejected], index + 1)
 
-        def body(row: Any) -> bytes:
-            cells = {name: table[name][int(row["start"])] for name in table.column_names}
-            return orjson.dumps({name: cell.cast("string").as_py() for name, cell in cells.items() if cell.is_valid})
-
-        return self._finish(count, index + 1, now_ns, lambda _: source, body)
+        return self._finish(count, index + 1, now_ns, lambda _: source, lambda rows: spell_rows(table, rows["start"]))
 
     def _stamp(self, count: int, now_ns: int) -> int:
         first_ns = max(now_ns, self.arrival_ns + 1)
@@ -132,11 +134,16 @@ class Decoder:
         return first_ns
 
     def _finish(
-        self, count: int, end: int, now_ns: int, source_of: Callable[[int], str], body_of: Callable[[Any], bytes]
+        self,
+        count: int,
+        end: int,
+        now_ns: int,
+        source_of: Callable[[int], str],
+        bodies_of: Callable[[Records], Iterator[bytes]],
     ) -> Decoded:
         ticks, rows, places, table = self._ticks[:count], self._rows[:count], self._places[:count], self._table
         stamp_ns = self._stamp(count, now_ns)
-        if not _check(ticks, rows, places, self._keys, stamp_ns, table.index, table.slots, table.text, table.seed):
+        if not _check(ticks, rows, places, self._keys, stamp_ns, table.index, table.text, table.seed):
             return Decoded(ticks, places, [], end)
         refusals = self._add_new_series(ticks, rows)
         bad = np.flatnonzero(ticks["slot"] == NO_SLOT)
@@ -149,7 +156,10 @@ class Decoder:
 
         def group(source: str, why: str, members: list[int]) -> Rejected:
             def make() -> Iterator[Reject]:
-                return (Reject(stamp_ns + i, source, why, body_of(rows[i])) for i in members)
+                return (
+                    Reject(stamp_ns + i, source, why, body)
+                    for i, body in zip(members, bodies_of(rows[members]), strict=True)
+                )
 
             return Rejected(source, why, places[members], make)
 

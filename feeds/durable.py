@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import itertools
 import logging
 import time
 from collections import deque
@@ -26,6 +25,7 @@ from lanes.kernel import Bools, Int64s
 from lanes.lane import Batch
 from lanes.notes import Gap
 from lanes.tick import Ticks
+from lanes.units import SECOND
 
 log = logging.getLogger("ticklane")
 
@@ -34,7 +34,7 @@ _PULL_MESSAGES = 8_192
 _PULL_BYTES = 2 << 20
 _PULL_S = 1
 # Reading pauses while this much waits for the writers. It keeps each of them a full batch ahead.
-_WAITING_TICKS_PER_LANE = 100_000
+_WAITING_TICKS_PER_LANE = 250_000
 _WAITING_BYTES_MAX = 64 << 20
 _WAITING_SLICES_MAX = 2_000
 _TRIM_S = 1
@@ -93,10 +93,11 @@ class Durable:
         self._identity = ""
         self._cursors = Cursors({}, "")
         # The last message handed to the lanes, its time, and the last that each lane has stored.
-        self._handed = self._handed_ns = 0
+        self._handed = self._handed_ns = self._resumed_ns = 0
         self._stored = [0 for _ in engine.lanes]
         self._waiting_ticks = self._waiting_bytes = 0
-        self._waiting_since = [deque[int]() for _ in engine.lanes]
+        # For each batch that a lane has yet to store: when it reached the stream, and its oldest time.
+        self._waiting_since = [deque[tuple[int, int]]() for _ in engine.lanes]
         self._consumer = b""
         self._delivered = self._wanted = 0
         self._changed = asyncio.Event()
@@ -106,11 +107,13 @@ class Durable:
         self._loop = asyncio.get_running_loop()
         await stay_linked(self._broker, "durable", self._take, self._use, self._on_loss)
 
-    @property
-    def behind_since_ns(self) -> int | None:
-        """When the oldest message that is not stored yet reached the stream, as far as that is known."""
-        waiting = [time_ns for slices in self._waiting_since for time_ns in itertools.islice(slices.copy(), 1)]
-        return min(waiting, default=self._handed_ns if self.backlog else None)
+    def behind_from_ns(self, now_ns: int) -> int | None:
+        """Give a time from which ticks may be missing, if any have waited for over a second. Any thread may ask."""
+        waiting = [times for slices in self._waiting_since for times in slices.copy()]
+        waiting += [(self._handed_ns, self._handed_ns)] * bool(self.backlog and self._handed_ns)
+        if not waiting or min(waiting)[0] > now_ns - SECOND:
+            return None
+        return min(min(waiting)[0] - self._engine.table.policy.max_age_ns, *(time_ns for _, time_ns in waiting))
 
     def pause(self) -> None:
         """Hand the lanes nothing more."""
@@ -141,10 +144,14 @@ class Durable:
         self.problem, self.has_tried = None, True
         while (resumed := self._start()) is None:
             await asyncio.sleep(0.1)
-        positions, self._handed_ns = resumed.positions, self._handed_ns or resumed.durable_ns
+        positions, self._resumed_ns = resumed.positions, resumed.durable_ns
         self._follow(found := await ensure(), positions)
         if found.last < max(self._handed, self._cursors.furthest >> PLACE_BITS):
             self._record_loss(time.time_ns(), None)
+            # Whatever the stream still has from before the loss is older than what was handed over.
+            await self._until(lambda: not any(self._waiting_since))
+            if (first := await stream.first_after(jetstream, found, self._handed_ns)) > max(found.first, 1):
+                await jetstream.purge_stream(stream.STREAM, seq=first)
             self._follow(await ensure(renew=True), positions)
         name = await stream.add_reader(jetstream, self._handed + 1)
         self._consumer, self._delivered = name.encode(), 0
@@ -256,7 +263,9 @@ class Durable:
             own, own_rejects = ticks.take(rows), [] if lane.number else rejects
             size = sum(len(reject.body) + 200 for reject in own_rejects)
             self._count_waiting(len(own), size)
-            self._waiting_since[lane.number].append(int(times_ns[first]))
+            self._waiting_since[lane.number].append(
+                (int(times_ns[first]), int(own["time"].min(initial=times_ns[first])))
+            )
             stored = functools.partial(self._on_stored, self._stored, lane.number, last, own, positions[rows], size)
             lane.paced.append(
                 Batch(
@@ -290,5 +299,5 @@ class Durable:
 
     def _record_loss(self, until_ns: int, messages: int | None) -> None:
         log.error("The durable stream was purged or made anew, and lost messages (%s)", messages or "number unknown")
-        from_ns = self._handed_ns - self._engine.table.policy.max_age_ns if self._handed_ns else 0
+        from_ns = max((self._handed_ns or self._resumed_ns) - self._engine.table.policy.max_age_ns, 0)
         self._engine.notes.add_gap(Gap(from_ns, until_ns + 1, "durable_lost"))

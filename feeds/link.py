@@ -6,8 +6,10 @@ is not for that subscription. tests/test_link.py fails if the parts used here ch
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, override
@@ -45,6 +47,8 @@ class Link(Client):
         self._on_messages = on_messages
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._silent_pings = 0
+        # Everything that the broker had for us before this time has been taken.
+        self.heard_until_ns = time.time_ns()
 
     async def subscribe_bulk(self, subject: str) -> None:
         """Subscribe, and return once the broker has agreed. No other subscription may come before it."""
@@ -56,8 +60,10 @@ class Link(Client):
 
     async def unsubscribe_bulk(self) -> None:
         """Unsubscribe, and return once everything that the broker had queued has been taken."""
+        asked_ns = time.time_ns()
         await self._bulk.unsubscribe()
         await self.round_trip()
+        self.heard_until_ns = asked_ns
 
     async def round_trip(self) -> None:
         # nats-py sends a PING ahead of the commands that it has queued.
@@ -80,9 +86,13 @@ class Link(Client):
             self._silent_pings += 1
             if self._silent_pings > _SILENT_PINGS_MAX:
                 raise ConnectionError("the broker does not answer")
+            if "permissions violation for subscription" in str(self.last_error):
+                break
             if not self._pongs:
-                await self._send_ping()
-        self._ended.result()
+                (pong := asyncio.Future[bool]()).add_done_callback(functools.partial(self._on_pong, time.time_ns()))
+                await self._send_ping(pong)
+        else:
+            self._ended.result()
         raise self.last_error or ConnectionError("the broker closed the connection")
 
     async def abort(self) -> None:
@@ -93,6 +103,10 @@ class Link(Client):
             await asyncio.wait_for(self.close(), 1)
         if self._ended.done():
             self._ended.exception()
+
+    def _on_pong(self, asked_ns: int, pong: asyncio.Future[bool]) -> None:
+        if not pong.cancelled():
+            self.heard_until_ns = max(asked_ns, self.heard_until_ns)
 
     @property
     def _socket(self) -> asyncio.WriteTransport | None:

@@ -44,8 +44,14 @@ class Receiver:
         self._decoder = decoder
         self._live = live
         self._link: Link | None = None
+        self._last_link: Link | None = None
         self._draining = False
         self._spiller_is_stuck = False
+
+    @property
+    def heard_until_ns(self) -> int:
+        """A time before which no tick waits at the broker. A pause of this process holds it back."""
+        return self._last_link.heard_until_ns if self._last_link else time.time_ns()
 
     async def run(self) -> None:
         await stay_linked(self._broker, "ticks", self.take, self._use, self._on_loss)
@@ -54,12 +60,12 @@ class Receiver:
         """Stop taking ticks, once those that the broker has accepted for us are in the rings."""
         self.note_outage()
         self._draining = True
-        since = self._engine.unsafe_since(time.time_ns(), unheard_only=True)
         try:
             if self._link:
                 await asyncio.wait_for(self._link.unsubscribe_bulk(), _DRAIN_S)
         except LINK_ERRORS as error:
             log.warning("The broker did not confirm the end of the subscription: %s", error)
+        since = self.outage[0] if self.outage else self._engine.unsafe_since(self.heard_until_ns, unheard_only=True)
         self.problem, self.outage = "stopping", (since, "downtime")
 
     async def finish(self, flush: Callable[[], None]) -> None:
@@ -97,7 +103,7 @@ class Receiver:
 
     async def _enqueue_as_spilled(self, ticks: Ticks) -> None:
         # A piece always fits a ring that is not crowded, and a crowded one is being spilled.
-        piece, start = max(self._engine.lanes[0].ring.capacity // 4, 1), 0
+        piece, start = max(self._engine.lanes[0].ring.capacity // 8, 1), 0
         try:
             while start < len(ticks):
                 deadline = time.monotonic() + _SPILL_WAIT_S
@@ -116,12 +122,13 @@ class Receiver:
         self.note_outage()
         self.first_subscribed_ns = self.first_subscribed_ns or time.time_ns()
         self._link, self.problem, self.outage = link, None, None
+        self._last_link = link
         self._live.attach(link)
         log.info("Taking ticks from %s", link.connected_url.netloc.rpartition("@")[2] if link.connected_url else "NATS")
 
     def _on_loss(self, problem: str) -> None:
         if self._link and not self._draining:
-            self.outage = self._engine.unsafe_since(time.time_ns(), unheard_only=True), "broker_away"
+            self.outage = self._engine.unsafe_since(self.heard_until_ns, unheard_only=True), "broker_away"
         self._link, self.problem = None, problem
         self._live.attach(None)
         log.warning("Waiting for the broker: %s", problem)

@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from nats.js import JetStreamContext, api
@@ -48,6 +49,16 @@ async def ensure(jetstream: JetStreamContext, *, limit_bytes: int, replicas: int
 
 async def identity(jetstream: JetStreamContext) -> str | None:
     return ((await jetstream.stream_info(STREAM)).config.metadata or {}).get(_IDENTITY)
+
+
+async def first_after(jetstream: JetStreamContext, found: Stream, time_ns: int) -> int:
+    """Give the number of the first message that reached the stream after a time, to the microsecond."""
+    low, high = max(found.first, 1), found.last + 1
+    while low < high:
+        stamp = (await jetstream.get_msg(STREAM, middle := (low + high) // 2)).time
+        is_later = stamp is None or stamp > datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=time_ns // 1_000)
+        low, high = (low, middle) if is_later else (middle + 1, high)
+    return low
 
 
 async def add_reader(jetstream: JetStreamContext, first: int) -> str:

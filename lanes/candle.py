@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanes.kernel import Int32s, Int64s, Records, inline, kernel, mix
+from lanes.kernel import AHEAD, Int32s, Int64s, Records, inline, kernel, mix, prefetch
 from lanes.newest import ASK_SIDE, BID_SIDE, TOTAL, TRADE, has_side
 from lanes.tick import ASK, ASK_SIZE, BID, BID_SIZE, LATEST, NEVER, PRICE, SIZE, TOTAL_VOLUME, Ticks, join
 
@@ -34,6 +34,8 @@ INTEGERS = (*(f"{kind}_{name}" for kind in KINDS for name in _ORDERS), "total_ns
 TOTAL_NS, ARRIVAL = range(2 * ORDERS_EACH, len(INTEGERS))
 # NaN and NEVER mean absent.
 CANDLE = np.dtype([("slot", "i8"), ("start", "i8"), ("floats", "f8", len(FLOATS)), ("integers", "i8", len(INTEGERS))])
+
+_BLANK = np.array([(0, 0, np.nan, NEVER)], CANDLE)
 
 # A slot's `parts` has a bit for each part of lanes.newest that it has had, and this one.
 ONE_SIDED = 1 << 7
@@ -59,8 +61,8 @@ class Folded(NamedTuple):
 
 
 def blank_candles(slots: Any, starts: Any) -> Candles:
-    candles = np.empty(len(starts), CANDLE)
-    candles["slot"], candles["start"], candles["floats"], candles["integers"] = slots, starts, np.nan, NEVER
+    candles: Candles = _BLANK.repeat(len(starts))
+    candles["slot"], candles["start"] = slots, starts
     return candles
 
 
@@ -167,6 +169,9 @@ def _add_total(candles: Candles, row: int, state: Any, tick: Any) -> None:
 @kernel
 def _fold(ticks: Ticks, rows: Int32s, owners: Int32s, candles: Candles, states: Records) -> None:
     for i in range(len(ticks)):
+        coming = min(i + AHEAD, len(ticks) - 1)
+        prefetch(candles, rows[coming])
+        prefetch(states, owners[coming])
         tick, candle, state = ticks[i], candles[rows[i]], states[owners[i]]
         price, size = tick["values"][PRICE], tick["values"][SIZE]
         candle["integers"][ARRIVAL] = max(candle["integers"][ARRIVAL], tick["arrival"])

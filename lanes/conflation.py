@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanes.kernel import Int32s, Int64s, Records, inline, kernel, step
+from lanes.kernel import AHEAD, Int32s, Int64s, Records, inline, kernel, prefetch, slot_ahead, step
 from lanes.limits import POINTS_MAX, SOURCES_MAX
 from lanes.newest import ANY, NEWEST, forget_parts, merge
 from lanes.table import SeriesTable
@@ -75,6 +75,8 @@ def _offer(
     """Gate ticks and conflate the fresh ones. List those that go out one by one."""
     count = 0
     for i in range(len(ticks)):
+        prefetch(newest, slot_ahead(ticks, i, AHEAD))
+        prefetch(turns, slot_ahead(ticks, i, AHEAD))
         tick = ticks[i]
         slot = tick["slot"]
         if tick["time"] < now_ns - slots[slot]["max_age"]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lanes.kernel import Bools, Int32s, Int64s, Records, inline, kernel, mix
+from lanes.kernel import AHEAD, Bools, Int32s, Int64s, Records, inline, kernel, mix, prefetch, slot_ahead
 from lanes.tick import ASK, BID, NO_SEQ, PRICE, Ticks, join
 from lanes.units import MS
 
@@ -23,8 +23,15 @@ def _bits(value: float) -> Any:
 
 @inline
 def _fingerprint(tick: Any, seed: int) -> Any:
-    state = mix(mix(mix(seed, tick["slot"]), tick["seq"]), tick["time"] // MS)
-    return mix(mix(mix(state, _bits(tick["values"][PRICE])), _bits(tick["values"][BID])), _bits(tick["values"][ASK]))
+    # Three short chains run side by side, where one long one would wait on itself.
+    place = mix(mix(seed, tick["slot"]), _bits(tick["values"][PRICE]))
+    order = mix(mix(seed + 1, tick["seq"]), _bits(tick["values"][BID]))
+    return mix(place, order + mix(mix(seed + 2, tick["time"] // MS), _bits(tick["values"][ASK])))
+
+
+@inline
+def _bucket(tick: Any) -> Any:
+    return mix(tick["seq"], np.int64(tick["slot"]) << 40 ^ tick["time"] // MS << 20) & np.uint64(_RECENT_BUCKETS - 1)
 
 
 @inline
@@ -43,12 +50,14 @@ def _passes(marks: Records, tick: Any) -> bool:
 def _mark_repeats(ticks: Ticks, marks: Records, prints: Records, turns: Records, seed: int, repeated: Bools) -> int:
     count = 0
     for i in range(len(ticks)):
-        tick = ticks[i]
+        tick, coming = ticks[i], ticks[min(i + AHEAD, len(ticks) - 1)]
+        prefetch(marks, coming["slot"])
+        prefetch(prints, _bucket(coming))
         repeated[i] = False
         if tick["seq"] == NO_SEQ:
             continue
         fingerprint = _fingerprint(tick, seed)
-        bucket = mix(mix(tick["seq"], tick["slot"]), tick["time"] // MS) & np.uint64(_RECENT_BUCKETS - 1)
+        bucket = _bucket(tick)
         if not _passes(marks, tick):
             for way in range(_WAYS):
                 repeated[i] |= prints[bucket, way] == fingerprint
@@ -70,7 +79,7 @@ class Recent:
         self._seed = secrets.randbits(62) | 1 << 62
 
     def forget(self) -> None:
-        self._seed += 1
+        self._seed += 3
 
     def repeats(self, ticks: Ticks) -> Bools | None:
         """Remember ticks, and flag those that were seen before. None means that all are new."""
@@ -82,6 +91,7 @@ class Recent:
 def _list_suspects(ticks: Ticks, marks: Records, floor_ms: int, suspects: Int64s) -> int:
     count = 0
     for i in range(len(ticks)):
+        prefetch(marks, slot_ahead(ticks, i, AHEAD))
         tick = ticks[i]
         if tick["seq"] != NO_SEQ and (not _passes(marks, tick) or tick["time"] // MS <= floor_ms):
             suspects[count] = i

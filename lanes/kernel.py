@@ -9,7 +9,9 @@ from typing import Any, cast
 
 import numba
 import numpy as np
-from numba.core import caching, config
+from llvmlite import ir
+from numba.core import caching, config, types
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 type Bytes = NDArray[np.uint8]
@@ -70,6 +72,34 @@ def inline[F: Callable[..., Any]](function: F) -> F:
 def constant(text: bytes) -> Bytes:
     """View bytes as an array that a kernel can read."""
     return np.frombuffer(text, np.uint8)
+
+
+# A loop over ticks asks for the memory of the tick this far ahead. With many series, each is a cache miss.
+AHEAD = 12
+
+
+@cast(Any, intrinsic)  # type: ignore[untyped-decorator]
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start loading array[index] into the cache. An index out of range is harmless."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        byte, int32, int64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+        items = context.make_array(array)(context, builder, arguments[0])
+        stride = builder.extract_value(items.strides, 0)
+        offset = builder.mul(context.cast(builder, arguments[1], index, types.int64), stride)
+        start = builder.gep(builder.bitcast(items.data, byte.as_pointer()), [offset])
+        kind = ir.FunctionType(ir.VoidType(), [byte.as_pointer(), int32, int32, int32])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [byte.as_pointer()], kind)
+        size = context.get_abi_sizeof(context.get_data_type(array.dtype))
+        for at in {*range(0, size, 64), size - 1 if size > 8 else 0}:
+            builder.call(function, [builder.gep(start, [int64(at)]), int32(0), int32(3), int32(1)])
+
+    return types.void(array, index), generate
+
+
+@inline
+def slot_ahead(ticks: Records, i: int, distance: int) -> int:
+    return ticks[min(i + distance, len(ticks) - 1)]["slot"]  # type: ignore[no-any-return]
 
 
 @inline

@@ -61,7 +61,7 @@ class Lane:
 
     @property
     def is_crowded(self) -> bool:
-        return len(self.ring) > self.ring.capacity * 3 // 4
+        return len(self.ring) > self.ring.capacity * 7 // 8
 
     @property
     def holds_ticks(self) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lanes.candle import CANDLE, STATE, Candles, blank_states
-from lanes.kernel import Bools, Int32s, Int64s, Records, kernel
+from lanes.kernel import AHEAD, Bools, Int32s, Int64s, Records, inline, kernel, prefetch, slot_ahead
 from lanes.table import STORE_CANDLES, SeriesTable
 from lanes.tick import LATEST, NEVER, Ticks
 from lanes.units import MINUTE
@@ -31,12 +31,19 @@ _SLOT = np.dtype(
 )
 
 
+@inline
+def _prefetch_cell(info: Records, cells: Candles, slot: int, start_ns: int) -> None:
+    prefetch(info, slot)
+    prefetch(cells[:, start_ns // MINUTE % 2], slot)
+
+
 @kernel
 def _recall(
     slots: Int64s, starts: Int64s, info: Records, cells: Candles, floor_ns: int, candles: Candles, missing: Bools
 ) -> int:
     count = 0
     for i in range(len(slots)):
+        _prefetch_cell(info, cells, slots[min(i + AHEAD, len(slots) - 1)], starts[i])
         slot, cell = slots[i], starts[i] // MINUTE % 2
         missing[i] = False
         if info[slot]["held"][cell] and cells[slot, cell]["start"] == starts[i]:
@@ -49,14 +56,22 @@ def _recall(
 @kernel
 def _keep(candles: Candles, unsaved_ns: Int64s, info: Records, cells: Candles) -> None:
     for i in range(len(candles)):
+        _prefetch_cell(info, cells, candles[min(i + AHEAD, len(candles) - 1)]["slot"], candles[i]["start"])
         slot, start = candles[i]["slot"], candles[i]["start"]
         own, cell = info[slot], start // MINUTE % 2
         if not own["revision"]:
             own["revision"], own["newest"] = 1, start
-        own["revision"] += start < own["newest"]
+        own["revision"] += start < own["newest"] or own["newest"] == NEVER
         own["newest"] = max(own["newest"], start)
         if not own["held"][cell] or cells[slot, cell]["start"] <= start:
             cells[slot, cell], own["held"][cell], own["unsaved"][cell] = candles[i], True, unsaved_ns[i]
+
+
+@kernel
+def _keep_states(states: Records, info: Records, kept: Records) -> None:
+    for i in range(len(states)):
+        prefetch(kept, slot_ahead(states, i, AHEAD))
+        kept[states[i]["slot"]], info[states[i]["slot"]]["seen"] = states[i], True
 
 
 @kernel
@@ -69,6 +84,7 @@ def _sort_out(
     Recovery tells the ticks that a candle lacks by their arrival, so one that gets a tick from the backlog cannot wait.
     """
     for row in range(len(candles)):
+        _prefetch_cell(info, cells, candles[min(row + AHEAD, len(candles) - 1)]["slot"], candles[row]["start"])
         slot, start = candles[row]["slot"], candles[row]["start"]
         own, cell = info[slot], start // MINUTE % 2
         held = cells[slot, cell]["start"] if own["held"][cell] else NEVER
@@ -120,8 +136,7 @@ class Minutes:
     def keep(self, candles: Candles, unsaved_ns: Int64s, states: Records) -> None:
         with self.lock:
             _keep(candles, unsaved_ns, self.info, self.cells)
-            self.states.put(states["slot"], states)
-            self.info["seen"][states["slot"]] = True
+            _keep_states(states, self.info, self.states)
 
     def forget(self, slots: Int64s) -> None:
         """Leave these slots' candles to the store, where they have been changed."""

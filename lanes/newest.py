@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lanes.kernel import Bools, Int64s, Records, inline, kernel, step
+from lanes.kernel import Bools, Int64s, Records, inline, kernel
 from lanes.tick import (
     ASK,
     ASK_SIZE,
@@ -67,7 +67,7 @@ def _merge_side(newest: Any, part: int, tick: Any, price: int, size: int) -> Non
         newest["values"][price], newest["values"][size] = tick["values"][price], tick["values"][size]
 
 
-@step
+@inline
 def merge(newest: Any, tick: Any) -> None:
     """Fold one tick into the newest values and into the summary."""
     price, size = tick["values"][PRICE], tick["values"][SIZE]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lanes.kernel import Int64s, Records, kernel
+from lanes.kernel import AHEAD, Int64s, Records, kernel, prefetch, slot_ahead
 from lanes.limits import SOURCES_MAX
 from lanes.notes import Gap, Notes
 from lanes.table import SeriesTable
@@ -28,6 +28,7 @@ _ZONE_STEP_NS = 15 * MINUTE
 @kernel
 def _observe(ticks: Ticks, slots: Records, sources: Records) -> None:
     for i in range(len(ticks)):
+        prefetch(slots, slot_ahead(ticks, i, AHEAD))
         tick = ticks[i]
         series = slots[slots[tick["slot"]]["head"]]
         series["first"], series["last"] = min(series["first"], tick["time"]), max(series["last"], tick["time"])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import orjson
 
-from lanes.kernel import Bytes, Int32s, Records, inline, kernel, mix, same_bytes
+from lanes.kernel import Bytes, Int64s, Records, inline, kernel, mix, same_bytes
 from lanes.limits import POINTS_MAX, SOURCES_MAX
 from lanes.names import series_id, subject_tail
 from lanes.policy import Class, Policy
@@ -55,30 +55,38 @@ def text_span(text: Bytes, place: int) -> tuple[int, int]:
 
 
 @inline
-def _probe(index: Int32s, slots: Records, text: Bytes, seed: int, key: Bytes, start: int, end: int) -> int:
-    """Find the cell of the index that holds a key, or else the empty one where it belongs."""
-    state = np.uint64(seed)
-    for i in range(start, end):
-        state = (state ^ np.uint64(key[np.uint64(i)])) * np.uint64(0x100000001B3)
-    cell = np.int64(mix(state, 0) & np.uint64(len(index) - 1))
-    while index[cell]:
-        known_start, known_end = text_span(text, slots[index[cell] - 1]["key"])
-        if known_end - known_start == end - start and same_bytes(key, start, end, text, known_start):
-            break
-        cell = (cell + 1) & (len(index) - 1)
-    return cell  # type: ignore[return-value]
+def home_cell(index: Int64s, seed: int, key: Bytes, start: int, end: int) -> int:
+    """Give the cell of the index at which the search for key[start:end] starts."""
+    state, word = np.uint64(seed), np.uint64(0)
+    for i in range(end - start):
+        word = word << np.uint64(8) | np.uint64(key[np.uint64(start + i)])
+        if i % 8 == 7:
+            state = mix(state, word)
+    return np.int64(mix(state, word) & np.uint64(len(index) - 1))  # type: ignore[return-value]
 
 
 @inline
-def find_slot(index: Int32s, slots: Records, text: Bytes, seed: int, key: Bytes, start: int, end: int) -> int:
-    """Look up key[start:end], giving NO_SLOT for a new one."""
-    return index[_probe(index, slots, text, seed, key, start, end)] - 1  # type: ignore[no-any-return]
+def _probe(index: Int64s, text: Bytes, cell: int, key: Bytes, start: int, end: int) -> int:
+    """Find the cell that holds a key, or else the empty one where it belongs."""
+    while index[cell]:
+        known_start, known_end = text_span(text, index[cell] >> 32)
+        if known_end - known_start == end - start and same_bytes(key, start, end, text, known_start):
+            break
+        cell = (cell + 1) & (len(index) - 1)
+    return cell
+
+
+@inline
+def find_slot(index: Int64s, text: Bytes, cell: int, key: Bytes, start: int, end: int) -> int:
+    """Look up key[start:end] from its home cell, giving NO_SLOT for a new one."""
+    return (index[_probe(index, text, cell, key, start, end)] & 0xFFFFFFFF) - 1  # type: ignore[no-any-return]
 
 
 @kernel
-def _index_slot(index: Int32s, slots: Records, text: Bytes, seed: int, slot: int) -> None:
-    start, end = text_span(text, slots[slot]["key"])
-    index[_probe(index, slots, text, seed, text, start, end)] = slot + 1
+def _index_slot(index: Int64s, text: Bytes, seed: int, slot: int, place: int) -> None:
+    """Fill a cell with the place of a slot's key in its upper half, and the slot plus one in its lower."""
+    start, end = text_span(text, place)
+    index[_probe(index, text, home_cell(index, seed, text, start, end), text, start, end)] = place << 32 | slot + 1
 
 
 class SeriesTable:
@@ -89,7 +97,7 @@ class SeriesTable:
         self.lanes = lanes
         self.capacity = capacity
         self.slots: Records = np.zeros(capacity, SLOT)
-        self.index = np.zeros(2 << capacity.bit_length(), np.int32)
+        self.index = np.zeros(1 << (capacity * 3 // 2).bit_length(), np.int64)
         self.text = np.zeros(min(capacity * _TEXT_BYTES_PER_SLOT + (1 << 20), 2**31 - 1), np.uint8)
         self.seed = secrets.randbits(62) | 1 << 62
         self.names: list[Name] = []
@@ -177,7 +185,7 @@ class SeriesTable:
         rules = self._rules(name.series, source)
         self.slots[slot] = (identity, LATEST, NEVER, head, key, label, tail, source, identity % self.lanes, *rules)
         self.names.append(name)
-        _index_slot(self.index, self.slots, self.text, self.seed, slot)
+        _index_slot(self.index, self.text, self.seed, slot, key)
         return slot
 
     def _keep(self, text: bytes) -> int:

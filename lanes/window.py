@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 
-from lanes.kernel import Int64s, Records, inline, kernel, step
+from lanes.kernel import AHEAD, Int64s, Records, inline, kernel, prefetch, slot_ahead, step
 from lanes.newest import NEWEST, forget_parts, merge
 from lanes.table import NO_SLOT, SeriesTable
 from lanes.tick import TICK, Ticks
@@ -40,7 +40,8 @@ def _pop_block(run: Records, blocks: Records) -> int:
 def _free_block(runs: Records, blocks: Records, hand: Int64s, now_ns: int) -> int:
     """Give an unused block, or else the oldest of the next series on the clock that is not being read."""
     for look in range(_FAVOUR_LOOKS_MAX + 1):
-        block, hand[0] = hand[0], (hand[0] + 1) % len(blocks)
+        block, hand[0] = hand[0], hand[0] + 1 if hand[0] + 1 < len(blocks) else 0
+        prefetch(runs, blocks[min(block + AHEAD, len(blocks) - 1)]["owner"] - 1)
         if not blocks[block]["owner"]:
             return block  # type: ignore[no-any-return]
         owner = runs[blocks[block]["owner"] - 1]
@@ -61,6 +62,11 @@ def _add(
     hand: Int64s,
 ) -> None:
     for i in range(len(ticks)):
+        prefetch(runs, slot_ahead(ticks, i, 2 * AHEAD))
+        prefetch(newest, slot_ahead(ticks, i, AHEAD))
+        coming = runs[slot_ahead(ticks, i, AHEAD)]
+        prefetch(pool, (coming["last"] - 1) * _BLOCK_TICKS + coming["count"] % _BLOCK_TICKS)
+        prefetch(blocks, coming["last"] - 1)
         tick = ticks[i]
         head = slots[tick["slot"]]["head"]
         run, most = runs[head], slots[head]["window_ticks"]
@@ -72,6 +78,7 @@ def _add(
         if run["count"] % _BLOCK_TICKS == 0:
             full = run["count"] >= most + _BLOCK_TICKS
             block = _pop_block(run, blocks) if full else _free_block(runs, blocks, hand, now_ns)
+            prefetch(pool, (hand[0] + AHEAD) * _BLOCK_TICKS)
             blocks[block]["newest"], blocks[block]["next"], blocks[block]["owner"] = tick["time"], 0, head + 1
             if run["first"]:
                 blocks[run["last"] - 1]["next"] = block + 1

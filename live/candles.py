@@ -9,12 +9,12 @@ from lanes.bars import Bars, roll, to_bars
 from lanes.candle import MIDS, ONE_SIDED, ORDERED, TRADES, Candles, blank_candles, blank_states, fold, overlaid
 from lanes.grid import FIRST_NS, LAST_NS, Grid, Interval, minute_of
 from lanes.kernel import Int64s
-from lanes.newest import TOTAL, TRADE
+from lanes.newest import ASK_SIDE, BID_SIDE, TOTAL, TRADE, having
 from lanes.notes import Gap
 from lanes.reading import ArchiveError, Query
 from lanes.session import Session, zone_named
 from lanes.table import STORE_NONE
-from lanes.tick import ASK, BID, NEVER, PRICE, Ticks
+from lanes.tick import ASK, BID, NEVER, PRICE, Ticks, join
 from lanes.units import DAY, MINUTE
 from live import asking
 from live.asking import Of, ReadError, bad
@@ -117,7 +117,7 @@ class CandleReads:
     def newest(self, chart: Chart, from_ns: int, to_ns: int, count: int) -> tuple[Bars, list[Gap]]:
         """Give the last `count` candles of a span, looking further and further back."""
         slots, now_ns, length_ns = self._plant.engine.table.slots, self._plant.clock(), chart.grid.interval.length_ns
-        newest_ns = max(int(slots["last"][chart.head]), self._plant.floor_ns())
+        newest_ns = max(int(slots["last"][chart.head]), self._plant.floor_ns(chart.head))
         end_ns, reach_ns = min(to_ns, max(min(newest_ns, now_ns + DAY), FIRST_NS) + 1), (count + 1) * length_ns
         while True:
             start_ns = max(end_ns - reach_ns, from_ns)
@@ -125,6 +125,14 @@ class CandleReads:
             if len(bars) >= count or start_ns == from_ns or start_ns <= self._first_ns(chart.head) - length_ns:
                 bars = bars[-count:]
                 return bars, [gap for gap in gaps if len(bars) < count or gap.to_ns > bars["time"][0]]
+            earlier_ns = (
+                self._before_hole(chart, start_ns) if length_ns < MINUTE and reach_ns > 10 * MINUTE else start_ns
+            )
+            if earlier_ns < start_ns:
+                # Short candles come from ticks, so a weekend is stepped over and not outgrown.
+                older, older_gaps = self.newest(chart, from_ns, max(earlier_ns, from_ns), count - len(bars))
+                holes = self._plant.recorded_gaps(chart.head, earlier_ns, start_ns)
+                return join([older, bars]), list(dict.fromkeys([*older_gaps, *holes, *gaps]))
             reach_ns *= 4
 
     def read(self, chart: Chart, from_ns: int, to_ns: int) -> tuple[Bars, list[Gap]]:
@@ -136,7 +144,7 @@ class CandleReads:
         stored = (
             of in ("trade", "mid") and step_ns % MINUTE == 0 and plant.engine.table.slots["stores"][head] != STORE_NONE
         )
-        if stored and (not plant.covers(head, from_ns) or self._is_ordered(chart)):
+        if stored and (not plant.covers(head, from_ns) or (self._is_ordered(chart) and not plant.store_problem())):
             gaps = plant.backlog_gaps(head, from_ns, end_ns)
             bars = self._minutes.read(head, slot, MIDS if of == "mid" else TRADES, grid, from_ns, end_ns)
             gaps = (gaps or plant.backlog_gaps(head, from_ns, end_ns)) + plant.recorded_gaps(head, from_ns, end_ns)
@@ -145,6 +153,11 @@ class CandleReads:
         first, last = bars["time"].searchsorted([from_ns, to_ns]).tolist()
         bars = bars[first:last]
         return bars if bars["count"].all() else bars.compress(bars["count"] > 0), gaps
+
+    def _before_hole(self, chart: Chart, time_ns: int) -> int:
+        """Give the end of the last stored minute before a time."""
+        last = self._plant.archive.last_candles(np.array([chart.slot]), time_ns)
+        return int(last["start"][0]) + MINUTE if len(last) else time_ns
 
     def _is_ordered(self, chart: Chart) -> int:
         """Tell whether these candles depend on ticks before their own."""
@@ -180,12 +193,20 @@ class CandleReads:
     def _state_near(self, chart: Chart, parts: int, from_ns: int) -> tuple[Any, int]:
         """Give a state to carry into a span, and the time to read from with it."""
         plant = self._plant
+        if plant.store_problem() and plant.covers(chart.head, from_ns):
+            # With the store away, the window's earlier ticks give the state, if it has each part that matters.
+            ticks, since_ns = plant.window(chart.head)
+            lead = ticks.compress(
+                (ticks["slot"] == chart.slot) & (ticks["time"] >= since_ns) & (ticks["time"] < from_ns)
+            )
+            if all(having(lead, part).any() for part in ((TOTAL,) if chart.of == "trade" else (BID_SIDE, ASK_SIDE))):
+                return blank_states([chart.slot]), since_ns
         if self._first_ns(chart.head) >= from_ns:
             return blank_states([chart.slot]), from_ns
         if plant.engine.table.slots["stores"][chart.head] == STORE_NONE:
             return blank_states([chart.slot]), min(plant.window(chart.head)[1], from_ns)
         # The open minutes may not be saved yet, so the state comes from before them.
-        cells = plant.engine.minutes.read(chart.slot, plant.floor_ns()).cells
+        cells = plant.engine.minutes.read(chart.slot, plant.floor_ns(chart.head)).cells
         from_ns = min([from_ns, *(start for start in cells["start"].tolist() if start > plant.clock() - 5 * MINUTE)])
         return plant.archive.state_before(chart.slot, parts & ORDERED, from_ns), from_ns
 

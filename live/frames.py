@@ -7,7 +7,7 @@ import numpy as np
 import orjson
 
 from lanes.conflation import Messages
-from lanes.kernel import Bytes, Int64s, Records, constant, copy_bytes, kernel, step
+from lanes.kernel import AHEAD, Bytes, Int64s, Records, constant, copy_bytes, kernel, prefetch, slot_ahead, step
 from lanes.limits import MESSAGE_BYTES_MAX
 from lanes.newest import ANY, ASK_SIDE, BID_SIDE, PARTS, TRADE
 from lanes.table import SeriesTable, text_span
@@ -104,6 +104,8 @@ def _frame(
     i = first
     at = count = 0
     while i < len(rows) and at < _OUT_BYTES:
+        prefetch(slots, slot_ahead(rows, i, AHEAD))
+        prefetch(text, slots[slot_ahead(rows, i, AHEAD // 2)]["label"])
         head, group = slots[rows[i]["slot"]]["head"], groups[i]
         series = slots[head]
         ages_ns[series["lane"]] = max(ages_ns[series["lane"]], now_ns - rows[i]["times"][ANY])

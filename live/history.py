@@ -44,15 +44,17 @@ class Reader:
         """Give the first `most` ticks. Memory is read before the store, so one that moves meanwhile is seen twice."""
         plant, head, stored = self._plant, self._head, blank_ticks(0)
         recent, since_ns = plant.window(head)
-        if (from_ns := max(query.from_ns, query.after.time)) < min(since_ns, query.to_ns):
+        from_ns = max(query.from_ns, query.after.time)
+        if needs_store := from_ns < min(since_ns, query.to_ns):
             plant.learn([head])
             recent, self.used_store = join([recent, plant.pending([head])]), True
-            passing = plant.backlog_gaps(head, from_ns, min(since_ns, query.to_ns))
-            if plant.engine.table.slots["stores"][head] != STORE_TICKS:
-                source, _, symbol = plant.name(head).partition(":")
-                passing.append(Gap(from_ns, since_ns, "unstored", source, symbol))
-            for gap in passing:
-                self._passing[gap.reason] = self._passing.get(gap.reason, gap).widened(gap)
+        passing = plant.backlog_gaps(head, from_ns, query.to_ns, window_from_ns=since_ns)
+        if needs_store and plant.engine.table.slots["stores"][head] != STORE_TICKS:
+            source, _, symbol = plant.name(head).partition(":")
+            passing.append(Gap(from_ns, since_ns, "unstored", source, symbol))
+        for gap in passing:
+            self._passing[gap.reason] = self._passing.get(gap.reason, gap).widened(gap)
+        if needs_store:
             stored = plant.archive.page(replace(query, slots=self.slots()), most)[:most]
         recent = recent.compress(replace(query, slots=self.slots()).selects(recent))
         if len(stored) == most:

@@ -1,6 +1,5 @@
 """`last` and `asof`: the newest values, now or at a time."""
 
-import contextlib
 import threading
 from typing import Any
 
@@ -18,6 +17,7 @@ from live import asking
 from live.frames import Framer
 from live.plant import Plant
 
+_ON_LOOP_MAX = 50
 _ALL_PARTS = sum(1 << part for part in PART_COLUMNS)
 
 
@@ -55,11 +55,12 @@ class Latest:
 
     def __init__(self, plant: Plant) -> None:
         self._plant = plant
-        self._framer = Framer(plant.engine.table)
-        self._framing = threading.Lock()
+        self._local = threading.local()
         # What the store had for each series, beside which memory has everything since.
         self._stored: dict[int, Ticks] = {}
         self._changed: set[int] = set()
+        # Series that were asked for while an earlier run's spill was still being written.
+        self._provisional: set[int] = set()
 
     def forget(self, head: int) -> None:
         self._changed.add(head)
@@ -70,14 +71,15 @@ class Latest:
 
     def messages(self, heads: list[int]) -> list[dict[str, Any]]:
         plant, none = self._plant, blank_ticks(0)
-        has_past = plant.floor_ns() >= FIRST_NS
-        if unknown := [head for head in heads if head not in self._stored and (has_past or head in self._changed)]:
-            with (
-                contextlib.suppress(ArchiveError)
-                if all(map(plant.engine.window.taken, unknown))
-                else contextlib.nullcontext()
-            ):
+        if len(heads) > _ON_LOOP_MAX:
+            plant.may_wait()
+        stale = [head for head in heads if head not in self._stored or head in self._provisional]
+        if unknown := stale if plant.has_past else [head for head in stale if head in self._changed]:
+            try:
                 self._recall(unknown)
+            except ArchiveError:
+                if not all(plant.engine.window.taken(head) or head in self._stored for head in unknown):
+                    raise
         slots = np.array([slot for head in heads for slot in plant.slots(head)], np.int64)
         stored = [self._stored.get(head, none) for head in heads]
         return self._spell(heads, join([*stored, as_ticks(plant.engine.window.newest(slots))]))
@@ -94,6 +96,7 @@ class Latest:
 
     def _recall(self, heads: list[int]) -> None:
         plant = self._plant
+        is_final = not plant.is_recovering()
         plant.learn(heads)
         slots = [slot for head in heads for slot in plant.slots(head)]
         ticks = _from_store(plant, slots, list(map(plant.parts, slots)), FIRST_NS, LAST_NS)
@@ -107,6 +110,7 @@ class Latest:
         ticks = ticks.take(np.lexsort((ticks["arrival"], owners := plant.engine.table.slots["head"][ticks["slot"]])))
         ends = np.sort(owners).searchsorted([heads, np.add(heads, 1)])
         self._stored.update((head, ticks[start:end]) for head, start, end in zip(heads, *ends.tolist(), strict=True))
+        self._provisional.difference_update(heads) if is_final else self._provisional.update(heads)
 
     def _spell(self, heads: list[int], ticks: Ticks) -> list[dict[str, Any]]:
         """Give a live message for each series, less the summary of a run of ticks."""
@@ -114,11 +118,12 @@ class Latest:
         rows = rows.take(np.argsort(table.slots["head"][rows["slot"]], kind="stable"))
         rows["count"], rows["high"], rows["low"], rows["volume"] = 0, np.nan, np.nan, np.nan
         groups, found = table.slots["head"][rows["slot"]].astype(np.int64), dict[int, Any]()
-        with self._framing:
-            for data, payloads in self._framer.frames(
-                Messages(rows, groups), LATEST, 0, np.zeros(table.lanes, np.int64)
-            ):
-                found |= {head: orjson.loads(data[start:end]) for head, start, end in payloads.tolist()}
+        if not hasattr(self._local, "framer"):
+            self._local.framer = Framer(table)
+        for data, payloads in self._local.framer.frames(
+            Messages(rows, groups), LATEST, 0, np.zeros(table.lanes, np.int64)
+        ):
+            found |= {head: orjson.loads(data[start:end]) for head, start, end in payloads.tolist()}
         return [found.get(head) or {"series": self._plant.name(head)} for head in heads]
 
     def _reply(self, asked: asking.Last, messages: list[dict[str, Any]]) -> dict[str, Any]:

@@ -13,13 +13,15 @@ from lanes.duplicates import firsts
 from lanes.grid import Grid, Interval, minute_of
 from lanes.kernel import Int64s
 from lanes.minutes import Open
+from lanes.reading import Query
 from lanes.session import Session
-from lanes.tick import LATEST, NEVER, Ticks, join
-from lanes.units import MINUTE
+from lanes.tick import LATEST, NEVER, NO_SEQ, Ticks, join
+from lanes.units import MINUTE, MS
 from live.plant import Plant
 
 _CACHE_BYTES = 64 << 20
 _ENTRY_BYTES = 500
+_TWINS_MAX = 100_000
 _NO_BARS: Bars = np.empty(0, BAR)
 
 
@@ -49,7 +51,7 @@ class MinuteBars:
             pending = pending.compress(
                 (pending["slot"] == slot) & (pending["time"] >= from_ns) & (pending["time"] < to_ns)
             )
-        memory = self._plant.engine.minutes.read(slot, self._plant.floor_ns())
+        memory = self._plant.engine.minutes.read(slot, self._plant.floor_ns(head))
         key, closed_ns = (slot, kind, grid), min(memory.newest_ns if memory.newest_ns != NEVER else LATEST, to_ns)
         with self._lock:
             if closed := self._cache.get(key):
@@ -64,7 +66,7 @@ class MinuteBars:
         if closed.until_ns < closed_ns:
             more = self._span(slot, kind, grid, closed.until_ns, closed_ns, memory, pending[:0])
             closed = closed._replace(until_ns=closed_ns, bars=self._extended(closed.bars, more, grid))
-            if is_cached or to_ns >= memory.newest_ns:
+            if (is_cached or to_ns >= memory.newest_ns) and closed.bars.nbytes < _CACHE_BYTES // 16:
                 self._remember(key, closed)
         if closed.until_ns >= to_ns:
             return closed.bars
@@ -117,7 +119,13 @@ class MinuteBars:
             return overlaid(blank_candles(slots, wanted), join([known, memory.cells]), extend=False)
 
         new = pending.compress(pending["arrival"] > known["integers"][which, ARRIVAL])
-        new = new.compress(firsts(new[:0], new))
+        # A feed that replays after a restart repeats ticks that only the store knows.
+        suspects = new.compress((new["seq"] != NO_SEQ) & (new["time"] <= self._plant.floor_ns(None)))
+        earlier = new[:0]
+        if len(suspects):
+            span = int(suspects["time"].min()) - MS, int(suspects["time"].max()) + MS
+            earlier = self._plant.archive.page(Query([int(new["slot"][0])], *span), _TWINS_MAX)
+        new = new.compress(firsts(earlier, new))
         return overlaid(
             memory.cells, fold(new, minute_of, lambda _: memory.state.copy()[: len(new)], candles_at).candles
         )

@@ -41,15 +41,18 @@ def pick(ticks: Ticks, slots: Records, wanted: Bools, rows: Int64s) -> int:
 class Plant:
     """Shared by the event loop and the readers' threads.
 
-    `floor_ns` gives the newest time that earlier runs may have stored, and `backlog` the spans, ends included, that
-    wait outside memory for a lane's writer.
+    `floor_ns` gives the newest time that earlier runs may have stored, of a series or of any. `spilled` gives the spans,
+    ends included, that wait on disk for a lane; while `is_recovering`, some are of earlier runs. `durable_behind` gives
+    the time from which the durable tier has yet to store ticks.
     """
 
     engine: Engine
     store: Archive
     store_problem: Callable[[], str | None]
-    floor_ns: Callable[[], int]
-    backlog: Callable[[int], list[tuple[int, int]]]
+    floor_ns: Callable[[int | None], int]
+    spilled: Callable[[int], list[tuple[int, int]]]
+    is_recovering: Callable[[], bool] = bool
+    durable_behind: Callable[[int], int | None] = lambda now_ns: None
     read_time: Callable[[str], int]
     clock: Callable[[], int] = time.time_ns
     patience: threading.local = field(default_factory=threading.local)
@@ -70,6 +73,10 @@ class Plant:
             raise ArchiveError(problem)
         self.may_wait()
         return self.store
+
+    @property
+    def has_past(self) -> bool:
+        return self.floor_ns(None) >= FIRST_NS
 
     def time_of(self, parameter: str, value: Time) -> int:
         try:
@@ -117,7 +124,7 @@ class Plant:
         self.may_wait()
         found = {}
         # Memory has every series unless earlier runs have stored some.
-        if self.floor_ns() >= FIRST_NS:
+        if self.has_past:
             found = {series: (first_ns, last_ns) for series, first_ns, last_ns in self.archive.find(match, most + 1)}
         pattern = any_of([match])
         for name in self.engine.table.names[:]:
@@ -129,14 +136,16 @@ class Plant:
 
     def stored_first_ns(self, head: int) -> int:
         """Give a time before which earlier runs have stored nothing of a series."""
-        if head not in self._stored_firsts and self.floor_ns() >= FIRST_NS:
+        if head not in self._stored_firsts and self.has_past:
+            if self.is_recovering():
+                return FIRST_NS
             first_ns = self.archive.first_minute(int(self.engine.table.slots["id"][head]))
             self._stored_firsts[head] = LAST_NS if first_ns is None else first_ns
         return self._stored_firsts.get(head, LAST_NS)
 
     def covers(self, head: int, from_ns: int) -> bool:
         """Tell whether the window has every tick of a series from a time on."""
-        return from_ns > self.floor_ns() and from_ns >= self.engine.window.since_ns(head, self.clock())
+        return from_ns > self.floor_ns(head) and from_ns >= self.engine.window.since_ns(head, self.clock())
 
     def slots(self, head: int) -> list[int]:
         return [head, *self.engine.table.points_of(head).values()]
@@ -153,8 +162,10 @@ class Plant:
 
     def learn(self, heads: list[int]) -> None:
         """Find out, once, which points and parts earlier runs have stored for some series."""
-        if (new := [head for head in heads if head not in self._asked_heads]) and self.floor_ns() >= FIRST_NS:
+        if (new := [head for head in heads if head not in self._asked_heads]) and self.has_past:
+            is_final = not self.is_recovering()
             self._stored_parts.update(self.archive.parts(np.array(new)))
+            new = new if is_final else []
         self._asked_heads.update(new)
 
     def parts(self, slot: int) -> int:
@@ -166,7 +177,7 @@ class Plant:
     def window(self, head: int) -> tuple[Ticks, int]:
         """Give a series' recent ticks, and the time from which no other exists."""
         ticks, since_ns = self.engine.window.read(head, self.clock())
-        return ticks, max(since_ns, self.floor_ns() + 1)
+        return ticks, max(since_ns, self.floor_ns(head) + 1)
 
     def pending(self, heads: list[int]) -> Ticks:
         """Give the ticks of some series that wait in memory for the store."""
@@ -182,9 +193,12 @@ class Plant:
             self.engine.lanes[lane].visit_unsafe(gather)
         return join(found)
 
-    def backlog_gaps(self, head: int, from_ns: int, to_ns: int) -> list[Gap]:
+    def backlog_gaps(self, head: int, from_ns: int, to_ns: int, *, window_from_ns: int = LAST_NS) -> list[Gap]:
         """Call it after `pending` and before the store, which is the way that ticks move."""
-        spans = self.backlog(int(self.engine.table.slots["lane"][head]))
+        # The window has a spilled tick, but a durable one only once it is stored.
+        spans = self.spilled(int(self.engine.table.slots["lane"][head])) if from_ns < window_from_ns else []
+        if (behind_ns := self.durable_behind(now_ns := self.clock())) is not None:
+            spans.append((behind_ns, now_ns))
         spans = [(first_ns, last_ns) for first_ns, last_ns in spans if first_ns < to_ns and last_ns >= from_ns]
         return [Gap(min(spans)[0], max(last_ns for _, last_ns in spans) + 1, "backlog")] if spans else []
 

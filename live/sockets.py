@@ -63,6 +63,10 @@ def _merged(older: dict[str, Any], newer: dict[str, Any]) -> dict[str, Any]:
     return merged | ({"points": list(points.values())} if points else {})
 
 
+def _parsed(message: Any) -> Any:
+    return orjson.loads(message) if isinstance(message, bytes) else message
+
+
 @dataclass(eq=False, slots=True)
 class _Subscription:
     """It holds at most one message for each series, however slow its subscriber is."""
@@ -71,14 +75,13 @@ class _Subscription:
     label: bytes
     pattern: re.Pattern[str] | None
     pace_s: float
-    waiting: dict[int, bytes] = field(default_factory=dict)
+    waiting: dict[int, Any] = field(default_factory=dict)
     heads: set[int] = field(default_factory=set)
     wake: asyncio.Event = field(default_factory=asyncio.Event)
 
     def offer(self, head: int, payload: bytes) -> None:
-        if older := self.waiting.get(head):
-            payload = orjson.dumps(_merged(orjson.loads(older), orjson.loads(payload)))
-        self.waiting[head] = payload
+        older = self.waiting.get(head)
+        self.waiting[head] = _merged(_parsed(older), orjson.loads(payload)) if older else payload
         self.wake.set()
 
 
@@ -174,7 +177,7 @@ class Sockets:
             self._listen(own, heads)
             snapshot = await reads.run(lambda: reads.latest.messages(heads))
             for head, message in zip(heads, snapshot, strict=True):
-                if head in own.waiting and orjson.loads(own.waiting[head]).get("time", LAST_NS) < message.get(
+                if head in own.waiting and _parsed(own.waiting[head]).get("time", LAST_NS) < message.get(
                     "time", FIRST_NS
                 ):
                     del own.waiting[head]
@@ -183,7 +186,8 @@ class Sockets:
                 await own.wake.wait()
                 own.wake.clear()
                 for head in list(own.waiting):
-                    await self._send(link, b"tick", own, own.waiting.pop(head))
+                    found = own.waiting.pop(head)
+                    await self._send(link, b"tick", own, found if isinstance(found, bytes) else orjson.dumps(found))
                 if own.pace_s:
                     await asyncio.sleep(own.pace_s)
         finally:
@@ -200,7 +204,7 @@ class Sockets:
             raise bad("limit", f"this has to be from 1 to {_CANDLES_MAX:,}")
         wanted = asking.Candles(interval=asked.candles or "", point=asked.point, of=asked.of, tz=asked.tz)
         sent: dict[int, tuple[object, Chart, Bars]] = {}
-        heads, table_size = list[int](), -1
+        heads, confirmed, table_size = list[int](), set[int](), -1
 
         def read(head: int) -> tuple[Chart, Bars, Any]:
             chart = reads.candles.chart(head, wanted)
@@ -221,8 +225,10 @@ class Sockets:
                         reads.candles.revision(head, asked.point),
                         lane.spilled_ticks,
                     )
-                    if head in sent and sent[head][0] == version:
+                    # A tick may be between two places as it is read, so each change is read twice.
+                    if head in sent and sent[head][0] == version and head in confirmed:
                         continue
+                    confirmed.add(head) if head in sent and sent[head][0] == version else confirmed.discard(head)
                     chart, bars, gaps = await reads.run(functools.partial(read, head))
                     changed = _changes(sent[head][2], bars) if head in sent and sent[head][1] == chart else None
                     sent[head], rows = (version, chart, bars), bars if changed is None else changed

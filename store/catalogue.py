@@ -12,6 +12,7 @@ from lanes.table import Name, SeriesTable, TableFullError
 from lanes.tick import LATEST, NEVER
 from store.schema import Connection
 
+_ROWS_AT_ONCE = 5_000
 _INSERT = """insert into ticklane_private.series as s (id, source, symbol, class, subject, first_ns, last_ns, layout)
     select (r->>0)::int8, r->>1, r->>2, r->>3, r->>4, (r->>5)::int8, (r->>6)::int8, (r->>7)::int8
     from jsonb_array_elements(%s::jsonb) as r order by 1 on conflict (id) """
@@ -21,6 +22,12 @@ _UPDATE = """do update set class = excluded.class, subject = excluded.subject, u
 
 def save(connection: Connection, table: SeriesTable, heads: Int32s, *, update: bool) -> None:
     """Add series. With `update`, also bring the class and span of known ones up to date."""
+    heads = heads[np.argsort(table.slots["id"][heads])]
+    for start in range(0, len(heads), _ROWS_AT_ONCE):
+        _save_some(connection, table, heads[start : start + _ROWS_AT_ONCE], update=update)
+
+
+def _save_some(connection: Connection, table: SeriesTable, heads: Int32s, *, update: bool) -> None:
     policy, rows = table.policy, []
     layouts = {chosen.name: layout(chosen.session) for chosen in policy.classes}
     for head, (identity, first, last) in zip(

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanes.kernel import Bytes, Int64s, Records, copy_bytes, inline, kernel
+from lanes.kernel import AHEAD, Bytes, Int64s, Records, copy_bytes, inline, kernel, prefetch, slot_ahead
 from lanes.limits import POINT_BYTES_MAX
 from lanes.table import SeriesTable, text_span
 from lanes.tick import BUY, NO_SEQ, VALUE_COUNT, VALUES, Ticks
 from store.arrays import YEAR_2000_US
+from store.schema import TICKS
 
 # Only the columns that a batch uses are sent. These are the ones that it may leave out, by their bit.
 _OPTIONAL = (*VALUES, "seq", "nanos", "buy", "point")
@@ -21,8 +22,11 @@ ROWS_MAX = 1 << _INDEX_BITS
 
 
 class Encoded(NamedTuple):
-    statement: str
+    columns: str
     data: memoryview
+
+    def statement(self, table: str = TICKS) -> str:
+        return f"copy {table} ({self.columns}) from stdin (format binary)"
 
 
 @kernel
@@ -30,6 +34,7 @@ def _survey(ticks: Ticks, slots: Records, keys: Int64s) -> int:
     """Give each tick a sort key of its series and index, and give the optional columns in use."""
     used = 0
     for i in range(len(ticks)):
+        prefetch(slots, slot_ahead(ticks, i, AHEAD))
         tick = ticks[i]
         slot = slots[tick["slot"]]
         keys[i] = slot["id"] >> _INDEX_BITS << _INDEX_BITS | i
@@ -56,8 +61,10 @@ def _put_field(out: Bytes, at: int, value: Any, width: int, present: bool) -> in
 def _encode(
     ticks: Ticks, keys: Int64s, slots: Records, text: Bytes, used: int, fields: int, out: Bytes, at: int
 ) -> int:
-    for key in keys:
-        tick = ticks[key & (ROWS_MAX - 1)]
+    for i in range(len(keys)):
+        prefetch(ticks, keys[min(i + 2 * AHEAD, len(keys) - 1)] & (ROWS_MAX - 1))
+        prefetch(slots, ticks[keys[min(i + AHEAD, len(keys) - 1)] & (ROWS_MAX - 1)]["slot"])
+        tick = ticks[keys[i] & (ROWS_MAX - 1)]
         slot = slots[tick["slot"]]
         at = _put(out, at, fields, 2)
         at = _put_field(out, at, tick["time"] // 1_000 - YEAR_2000_US, 8, True)
@@ -85,9 +92,9 @@ def _encode(
 
 
 @functools.cache
-def _statement(used: int) -> str:
+def _columns(used: int) -> str:
     columns = ["time", "series", "arrival", *(name for bit, name in enumerate(_OPTIONAL) if used >> bit & 1)]
-    return f"copy ticklane_private.ticks ({', '.join(columns)}) from stdin (format binary)"
+    return ", ".join(columns)
 
 
 class Encoder:
@@ -107,4 +114,4 @@ class Encoder:
         used = _survey(ticks, table.slots, keys)
         keys.sort()
         end = _encode(ticks, keys, table.slots, table.text, used, 3 + used.bit_count(), self._out, len(_HEADER))
-        return Encoded(_statement(used), memoryview(self._out)[:end])
+        return Encoded(_columns(used), memoryview(self._out)[:end])

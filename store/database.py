@@ -33,12 +33,15 @@ NOT_TRIED = "not connected yet"
 
 def connection_options(url: str) -> dict[str, Any]:
     try:
-        return _DEFAULTS | conninfo_to_dict(url) | {"client_encoding": "UTF8"}
+        options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url) | {"client_encoding": "UTF8"}
     except psycopg.ProgrammingError:
         # libpq's own message may quote the password.
         raise StoreRefusedError(
             "store: this is not a PostgreSQL URL, such as postgresql://user@host/database"
         ) from None
+    if "@" in str(options.get("host", "")).lstrip("@"):
+        raise StoreRefusedError("store: write an @ in the password as %40")
+    return options
 
 
 class Database:

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from psycopg import sql
 
+from lanes.minutes import NEAR_NS
 from lanes.tick import NEVER
+from lanes.units import MINUTE
 from store.errors import FencedError
 from store.schema import Connection, scalar
 
@@ -39,6 +41,9 @@ class Start:
 
     numbers: list[int]
     newest_ns: int
+    # Only the series in `ahead` have ticks after `settled_ns`.
+    settled_ns: int
+    ahead: frozenset[int]
     positions: dict[str, int]
     durable_ns: int
     previous: Heartbeat | None
@@ -73,7 +78,12 @@ def start(connection: Connection, who: Identity, lanes: int) -> Start:
         while not _claim(connection, who, lane, number := _last_number(connection, who.instance, lane) + 1, START):
             pass
         numbers.append(number)
-    newest_ns = scalar(connection, "select max(to_ns) from ticklane_private.batches")
+    newest_ns = int(scalar(connection, "select coalesce(max(to_ns), %s) from ticklane_private.batches", [NEVER]))
+    # Candles that are this far ahead never wait in memory, so the table has them all.
+    settled_ns = min(newest_ns, who.epoch // MINUTE * MINUTE + 2 * NEAR_NS - 1)
+    query = """select series from ticklane_private.points p where %s and exists (select from ticklane_private.minutes m
+        where (m.series, m.point) = (p.series, p.point) and start_ns > %s offset 0)"""
+    ahead = connection.execute(query, [settled_ns < newest_ns, settled_ns]).fetchall()
     positions = connection.execute("select input, max(position) from ticklane_private.batches group by input")
     durable_ns = scalar(
         connection,
@@ -84,7 +94,9 @@ def start(connection: Connection, who: Identity, lanes: int) -> Start:
     previous = connection.execute(query, [who.instance]).fetchone()
     return Start(
         numbers,
-        NEVER if newest_ns is None else newest_ns,
+        newest_ns,
+        settled_ns,
+        frozenset(identity for (identity,) in ahead),
         {name: position for name, position in positions if position is not None},
         durable_ns or 0,
         Heartbeat(*previous) if previous else None,

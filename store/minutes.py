@@ -8,6 +8,7 @@ from lanes.candle import FLOATS, INTEGERS, ONE_SIDED, QUOTED, Candles, blank_can
 from lanes.grid import FIRST_NS, minute_of
 from lanes.kernel import Int64s, Records
 from lanes.newest import TOTAL
+from lanes.reading import ArchiveError
 from lanes.table import Name, SeriesTable
 from lanes.tick import NEVER, TOTAL_VOLUME, in_order
 from lanes.units import DAY, MINUTE
@@ -16,6 +17,8 @@ from store.arrays import aggregates, array, unpack
 from store.schema import Connection
 
 _COLUMNS = (*FLOATS, *INTEGERS)
+# Over a year of one series.
+_READ_MAX = 600_000
 OWN = "(m.series, m.point) = (n.series, n.point)"
 
 
@@ -48,8 +51,11 @@ def between(
     connection: Connection, table: SeriesTable, slot: int, from_ns: int, to_ns: int, columns: tuple[str, ...] = _COLUMNS
 ) -> Candles:
     rows = """select %s::int8 as slot, * from ticklane_private.minutes
-        where series = %s and point = %s and start_ns >= %s and start_ns < %s order by start_ns"""
-    return fetch(connection, rows, [slot, *key(table, slot), from_ns, to_ns], columns)
+        where series = %s and point = %s and start_ns >= %s and start_ns < %s order by start_ns limit %s"""
+    candles = fetch(connection, rows, [slot, *key(table, slot), from_ns, to_ns, _READ_MAX + 1], columns)
+    if len(candles) > _READ_MAX:
+        raise ArchiveError(f"it covers more than {_READ_MAX:,} one-minute candles", timed_out=True)
+    return candles
 
 
 def last(connection: Connection, table: SeriesTable, slots: Any, before_ns: int, condition: str = "true") -> Candles:

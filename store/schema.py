@@ -17,6 +17,7 @@ log = logging.getLogger("ticklane")
 type Connection = psycopg.Connection[Any]
 
 MIGRATIONS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
+TICKS = "ticklane_private.ticks"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -122,6 +123,15 @@ def stored_days(connection: Connection) -> list[int]:
         query = """select (range_start at time zone 'UTC')::date - date '1970-01-01' from timescaledb_information.chunks
             where (hypertable_schema, hypertable_name) = ('ticklane_private', 'ticks')"""
     return sorted(day for (day,) in connection.execute(query))
+
+
+def chunk_of(connection: Connection, day: int) -> str | None:
+    """Name the hypertable's chunk of a day, if it exists and holds plain rows."""
+    query = """select format('%%I.%%I', chunk_schema, chunk_name) from timescaledb_information.chunks
+        where (hypertable_schema, hypertable_name) = ('ticklane_private', 'ticks')
+            and (range_start, range_end) = (%s, %s) and not is_compressed"""
+    name: str | None = scalar(connection, query, [day_start(day), day_start(day + 1)])
+    return name
 
 
 def drop_day(connection: Connection, day: int) -> None:

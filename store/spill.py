@@ -6,6 +6,7 @@ import os
 import re
 import threading
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,6 +46,8 @@ class Spill:
     """Every lane's files, oldest first, within one limit. A lane's spiller appends and its writer takes."""
 
     def __init__(self, folder: Path, engine: Engine, *, limit_bytes: int) -> None:
+        # Saves the gaps that have been noted, before the file that they are about is deleted.
+        self.before_loss: Callable[[], None] = lambda: None
         self._folder = folder
         self._engine = engine
         self._limit_bytes = limit_bytes
@@ -57,6 +60,7 @@ class Spill:
         folder.mkdir(parents=True, exist_ok=True)
         for path in sorted(folder.glob("*.spill*")):
             self._recover(path)
+        self._recovered_arrival = max((file.arrival for file in self._files.values()), default=NEVER)
         self.recovered_until_ns = max((file.to_ns for file in self._files.values()), default=NEVER)
 
     @property
@@ -70,6 +74,11 @@ class Spill:
     @property
     def oldest_arrival(self) -> int:
         return min((file.arrival for file in self._files.copy().values()), default=LATEST)
+
+    @property
+    def has_recovered(self) -> bool:
+        """Whether ticks of an earlier run are still to be written."""
+        return any(file.arrival <= self._recovered_arrival for file in self._files.copy().values())
 
     def spans(self, lane: int) -> list[tuple[int, int]]:
         """Give the times, ends included, of each file that may hold ticks of a lane."""
@@ -124,6 +133,7 @@ class Spill:
         if lost := file.ticks - len(ticks):
             self._record_damage(file, file.from_ns, file.to_ns, lost)
             lane.tally.settle(lost, "dropped")
+            self.before_loss()
         return file, ticks
 
     def finish(self, lane: Lane, file: SpillFile) -> None:
@@ -142,6 +152,7 @@ class Spill:
                 return
             if len(taken[1]):
                 self._engine.shed(lane, taken[1], "spill_full", now_ns)
+                self.before_loss()
             self.finish(lane, taken[0])
 
     def sync(self) -> None:

@@ -14,12 +14,13 @@ from lanes.lane import Batch
 from lanes.notes import Gap
 from lanes.table import STORE_CANDLES
 from lanes.tick import LATEST, NEVER, Reject, Ticks, plain_fields
+from lanes.units import DAY
 from store import catalogue, ledger, notes, twins
 from store.candler import Candler
 from store.copy import Encoder
 from store.database import Database, Session
 from store.levels import Roller
-from store.schema import Connection, Lock, add_partitions, is_partitioned, lock
+from store.schema import TICKS, Connection, Lock, add_partitions, chunk_of, is_partitioned, lock
 from store.ticks import remove
 from store.writer import BATCH_ROWS_MAX, SAVE_CANDLES, Outcome, days_of
 
@@ -49,6 +50,8 @@ class TimescaleSink:
         self._spans = np.full((_SPANS, 2), (LATEST, NEVER))
         self._number = 0
         self._partitions: set[int] | None = None
+        self._target = TICKS
+        self._chunk: tuple[int, str | None] = 0, None
         self._suspects_rows = False
         self._candler = Candler(engine.table, engine.minutes, lane, self.session.expect_reply)
         self._roller = Roller(engine.table, lane)
@@ -62,6 +65,7 @@ class TimescaleSink:
         with self.session.use() as connection:
             assert self._database.start
             self._floor_ns = max(self._floor_ns, self._database.start.newest_ns)
+            self._chunk = 0, None
             self._candler.floor_ns = self._floor_ns
             self._partitions = set() if is_partitioned(connection) else None
             number = self._number or self._database.start.numbers[self._lane]
@@ -125,6 +129,7 @@ class TimescaleSink:
         if self._partitions is not None and (days := set(days_of(ticks).tolist()) - self._partitions):
             add_partitions(connection, days)
             self._partitions |= days
+        self._target = self._todays_chunk(connection, span) or TICKS
         self._begin(connection, batch.input, batch.end, len(ticks), span)
         new = self._drop_duplicates(connection, ticks, foreign=foreign)
         heads = self._table.slots["head"][ticks["slot"]]
@@ -145,6 +150,15 @@ class TimescaleSink:
             notes.save_rejects(connection, [*batch.rejects, *rejects])
         return Outcome(new, rejects, int(np.count_nonzero(new & ~rows)))
 
+    def _todays_chunk(self, connection: Connection, span: tuple[int, int] | None) -> str | None:
+        """Name today's chunk if a batch lies within it. Writing to it spares TimescaleDB the routing of each row."""
+        today = time.time_ns() // DAY
+        if self._partitions is not None or not span or not span[0] // DAY == span[1] // DAY == today:
+            return None
+        if self._chunk[0] != today or not self._chunk[1]:
+            self._chunk = today, chunk_of(connection, today)
+        return self._chunk[1]
+
     def _drop_duplicates(self, connection: Connection, ticks: Ticks, *, foreign: bool) -> Bools:
         suspects = self._written.suspects(ticks, self._floor_ns)
         if not len(suspects):
@@ -154,10 +168,10 @@ class TimescaleSink:
         return firsts(twins.fetch_near(connection, self._table, suspects), ticks)
 
     def _copy(self, connection: Connection, ticks: Ticks) -> None:
-        statement, data = self._encoder.encode(ticks)
+        encoded = self._encoder.encode(ticks)
         try:
-            with connection.cursor().copy(statement) as copy:
-                copy.write(data)
+            with connection.cursor().copy(encoded.statement(self._target)) as copy:
+                copy.write(encoded.data)
         except _ROW_ERRORS as error:
             raise _RowRefusedError(error.diag.message_primary) from error
 

@@ -20,12 +20,12 @@ from store.spill import Spill, SpillFile
 
 log = logging.getLogger("ticklane")
 
-# Larger batches copy faster, but one of this size still commits in about 100 ms.
-BATCH_ROWS_MAX = 50_000
+# Larger batches copy faster, and only a backlog makes them. One of this size commits in about a third of a second.
+BATCH_ROWS_MAX = 125_000
 # A transaction locks each chunk that it touches, and PostgreSQL's table of locks is small.
 BATCH_DAYS_MAX = 32
 _RETRY_S = 0.2
-_STALL_NS = SECOND
+_STALL_NS = 2 * SECOND
 SAVE_CANDLES = "candles"
 # A writer with nothing to do for this long saves its open candles, unless it did so in the last second.
 _IDLE_S = 0.02

@@ -42,8 +42,9 @@ class Stepped:
             engine=engine,
             store=StoreArchive(database, engine.table, time_limit_s=60),
             store_problem=lambda: None,
-            floor_ns=lambda: database.start.newest_ns,
-            backlog=spill.spans,
+            floor_ns=lambda _: database.start.newest_ns,
+            spilled=spill.spans,
+            is_recovering=lambda: spill.has_recovered,
             read_time=parse_time,
         )
         self.reads = Reads(self.plant, dict, None)

@@ -50,7 +50,13 @@ def test_each_type_of_column(name, column, expected):
 
 
 def test_a_bad_row_spares_the_others():
-    table = pa.table({"symbol": ["A", "A", None, "A"], "time": [NOW] * 4, "price": [1.0, float("nan"), 1.0, 1.0]})
+    table = pa.table(
+        {
+            "symbol": ["A", "A", None, "A"],
+            "time": pa.array([NOW] * 4, pa.timestamp("ns", "Not/AZone")),
+            "price": [1.0, float("nan"), 1.0, 1.0],
+        }
+    )
     found, rejects = read(stream(table))
     assert found == [GOOD, GOOD]
     assert [reject.reason for reject in rejects] == ["price is NaN or infinite", "symbol is missing or empty"]

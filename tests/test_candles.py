@@ -295,3 +295,27 @@ def test_bid_and_ask_candles_equal_the_published_ones(samples, daemon, wire):
         assert [row[:5] for row in found] == [
             (midnight + int(row[0]) * MS, *map(float, row[first : first + 4])) for row in published
         ]
+
+
+def test_cached_candles_move_on_after_a_deletion_from_a_series_that_has_not_ticked_in_this_run(store, bench):
+    first, start = bench(store), time.time_ns() // MINUTE * MINUTE - HOUR
+    first.receive(sent := every(MINUTE, start, start + 3 * MINUTE))
+    first.write()
+    running = bench(store)
+    running.write()
+    running.plant.patience.deadline = float("inf")
+    running.writer.remove(np.array([running.plant.head("x:A")]), start + 2 * MINUTE, start + HOUR)
+    for count in (2, 3):
+        running.write()
+        assert rows(running.read("candles", series="x:A", from_=0)) == model(sent[:count], "trade", MINUTE)
+        running.receive(sent[2:])
+    running.write()
+
+
+def test_the_newest_short_candles_are_found_across_a_long_hole(store, bench):
+    running, start = bench(store), time.time_ns() // MINUTE * MINUTE - HOUR
+    running.receive(
+        sent := every(SECOND, start - 3 * DAY, start - 3 * DAY + HOUR) + every(SECOND, start, start + MINUTE)
+    )
+    running.write()
+    assert rows(running.read("candles", series="x:A", interval="1s", limit=500)) == model(sent[-500:], "trade", SECOND)

@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 import threading
 import time
 
@@ -40,6 +41,9 @@ def test_durable_ticks_wait_for_the_store_and_go_live_only_after_it(daemon, brok
     wire.publish({"symbol": "QUOTE", "bid": 1})
     wait_for(lambda: running.counts()["pending"] == 3)
     assert [message["series"] for _, message in wire.received()] == ["x:QUOTE"]
+    wait_for(
+        lambda: [gap["reason"] for gap in running.get("history", series="x:A", from_=before)["gaps"]] == ["backlog"]
+    )
     link.mend()
     assert running.settle(4) == {"stored": 3, "rejected": 1}
     [_, (_, message)] = wait_for(lambda: len(found := wire.received()) > 1 and found)
@@ -106,3 +110,19 @@ def test_a_stream_that_is_deleted_or_purged_is_followed_and_leaves_a_gap(daemon,
     assert prices(store) == list(range(200))
     query = "select from ticklane.gaps where reason = 'durable_lost' and %s between from_ns and to_ns"
     wait_for(lambda: running.sql(query, [lost_ns]))
+
+
+def test_a_stream_that_loses_its_tail_repeats_nothing_and_leaves_a_gap(daemon, broker, store):
+    running, files, old = daemon(), broker.folder / "jetstream", broker.folder / "old"
+    running.stop()
+    with Publisher("x", broker.url, durable=True) as publisher:
+        publisher.send_columns(batch(0))
+        broker.stop(), shutil.copytree(files, old), broker.start()
+        for start in (100, 200, 300):
+            publisher.send_columns(batch(start))
+        running.start().settle(400)
+        broker.stop(), shutil.rmtree(files), old.rename(files), broker.start()
+        publisher.send_columns(batch(400))
+    running.settle(500)
+    assert prices(store) == list(range(500))
+    wait_for(lambda: running.sql("select from ticklane.gaps where reason = 'durable_lost'"))

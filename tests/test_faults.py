@@ -295,3 +295,21 @@ def test_a_subscription_that_the_broker_forbids_does_not_look_healthy(daemon, tm
     running = daemon(nats=server.url.replace("//", "//me:pw@"), wait=False)
     wait_for(lambda: b"permissions violation" in running.fetch("/healthz")[1], 100)
     assert not running.is_healthy()
+    config = server.folder / "nats-server.conf"
+    strict = config.read_text()
+    for text, is_healthy in ((strict.replace("ticks.>", "other"), True), (strict, False)):
+        config.write_text(text)
+        server.process.send_signal(signal.SIGHUP)
+        wait_for(lambda: running.is_healthy() == is_healthy)  # noqa: B023
+
+
+def test_what_a_paused_daemon_misses_lies_in_a_gap(daemon, broker, wire, store, proxy):
+    link = proxy(broker.url)
+    running = daemon('[class.default]\nmax_age = "200ms"', nats=link.url)
+    running.process.send_signal(signal.SIGSTOP)
+    link.cut()
+    wire.publish(missed := numbered(0, 10))
+    time.sleep(1)
+    link.mend()
+    running.process.send_signal(signal.SIGCONT)
+    wait_for(lambda: all_explained(store, missed, ["broker_away"]))

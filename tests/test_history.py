@@ -122,3 +122,16 @@ def test_a_backlog_that_is_not_written_yet_is_a_gap_until_it_is(store, bench):
         )
     running.write()
     assert [len(running.read("history", series="x:A")[key]) for key in ("time", "gaps")] == [5, 0]
+
+
+def test_last_follows_an_earlier_runs_spill_as_it_is_written(store, bench):
+    first = bench(store)
+    for price in (1, 2):
+        first.write()
+        first.receive([{"symbol": "A", "price": price}])
+    first.spiller.step(time.time_ns(), everything=True)
+    second = bench(store)
+    second.keeper.save()
+    assert second.read("last", series="x:A")["price"] == 1
+    second.write()
+    assert second.read("last", series="x:A")["price"] == 2

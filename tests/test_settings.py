@@ -65,6 +65,7 @@ def test_options_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
     [
         ("postgresql://me:s3c@ret@db/x", "postgresql://me:***@db/x"),
         ("postgresql://me@db/x?password=s3cret&a=1", "postgresql://me@db/x?password=***&a=1"),
+        ("host=db password=s3&cret user=me", "host=db password=*** user=me"),
         ("host=db password = 's3 \\' cret' user=me", "host=db password = *** user=me"),
         ("nats://s3cret@a:4222,tls://me:s3cret@b", "nats://***@a:4222,tls://me:***@b"),
     ],

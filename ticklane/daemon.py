@@ -35,6 +35,14 @@ _SWITCH_INTERVAL_S = 0.0005
 _STORE_WAIT_S = 3
 
 
+class _NoPandas:
+    """pyarrow loads pandas wherever it is installed, which would cost the daemon 50 MB for nothing."""
+
+    def find_spec(self, fullname: str, path: object, target: object = None) -> None:
+        if fullname == "pandas":
+            raise ModuleNotFoundError("the daemon does not load pandas", name=fullname)
+
+
 class Daemon:
     """Owned by the main thread, which serves HTTP and signals, and supervises the rest."""
 
@@ -128,9 +136,8 @@ class Daemon:
             for server in self._servers:
                 try:
                     await asyncio.to_thread(server.revive)
-                except TicklaneError as error:
-                    self._failure = error
-                    self._ending.set()
+                except (TicklaneError, OSError) as error:
+                    log.error("Trying again: %s", error)
 
     async def _serve_reads(
         self,
@@ -196,6 +203,7 @@ class Daemon:
 def run(load: Callable[[], Settings]) -> int:
     """Run until a signal or a failure, and give the exit status."""
     logs.start()
+    sys.meta_path.insert(0, _NoPandas())
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     try:
         uvloop.run(Daemon(load).run())

@@ -17,9 +17,11 @@ def _path(settings: Settings) -> Path:
 
 def announce(settings: Settings, private_urls: dict[str, str]) -> None:
     """Leave word for the other commands that use the same data folder."""
-    write_private(
-        _path(settings), json.dumps({"http": settings.http, "settings": settings.shown(), **private_urls}).encode()
-    )
+    # On a full disk the daemon still has to start, since it is what empties the spill.
+    with contextlib.suppress(OSError):
+        write_private(
+            _path(settings), json.dumps({"http": settings.http, "settings": settings.shown(), **private_urls}).encode()
+        )
 
 
 def withdraw(settings: Settings) -> None:

@@ -85,6 +85,8 @@ class Pipeline:
         # The newest run whose end this folder accounts for. The store may know of a later one, on another folder.
         self._accounted_epoch = earlier.epoch if earlier else 0
         self._stop = threading.Event()
+        self._checkpointing = threading.Lock()
+        spill.before_loss = lambda: self._checkpoint(stopped=False, with_rejects=False)
         self._threads: list[threading.Thread] = []
         self._feed_loop = uvloop.new_event_loop()
         self._feeds_end = asyncio.Event()
@@ -213,6 +215,7 @@ class Pipeline:
     def _unsafe_since(self) -> dict[str | None, int]:
         outage = self.receiver.outage
         since = self.engine.unsafe_since(time.time_ns())
+        since[None] = min(since[None], self.receiver.heard_until_ns - self.engine.table.policy.max_age_ns)
         for source, from_ns in outage[0].items() if outage else ():
             since[source] = min(from_ns, since.get(source, from_ns))
         return since
@@ -236,6 +239,10 @@ class Pipeline:
                 return
 
     def _checkpoint(self, *, stopped: bool, with_rejects: bool) -> None:
+        with self._checkpointing:
+            self._save_checkpoint(stopped=stopped, with_rejects=with_rejects)
+
+    def _save_checkpoint(self, *, stopped: bool, with_rejects: bool) -> None:
         notes, since = self.engine.notes, self._unsafe_since()
         if not with_rejects and (waiting := notes.rejects()):
             since[None] = min(since[None], waiting[0].arrival)

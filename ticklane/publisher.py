@@ -154,10 +154,13 @@ class Publisher:
             {key: _plain(value) for key, value in zip(_COLUMNS, values, strict=True) if value is not None}
         )
         self._check()
+        if self._durable:
+            self._call(self._send(tick))
+            return
         with self._lock:
             self._queue.append(tick)
             waiting = len(self._queue)
-        if self._durable or waiting >= _QUEUE_MAX:
+        if waiting >= _QUEUE_MAX:
             self._call(self._send())
         elif waiting == 1:
             asyncio.run_coroutine_threadsafe(self._send(), self._loop).add_done_callback(self._note_loss)

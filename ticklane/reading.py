@@ -2,12 +2,10 @@
 
 import asyncio
 import logging
-import time
 
 from feeds.times import parse_time
 from lanes.kernel import Int64s
 from lanes.reading import ArchiveError
-from lanes.units import SECOND
 from live.plant import Plant
 from live.reads import TIME_LIMIT_S, Reads
 from store.archive import StoreArchive
@@ -23,21 +21,16 @@ _DELETE_S = 600
 def make_reads(pipeline: Pipeline) -> Reads:
     engine, database = pipeline.engine, pipeline.database
 
-    def floor_ns() -> int:
-        return max(
-            database.start.newest_ns if database.start else pipeline.who.epoch, pipeline.spill.recovered_until_ns
-        )
+    def floor_ns(head: int | None) -> int:
+        if not (start := database.start):
+            return max(pipeline.who.epoch, pipeline.spill.recovered_until_ns)
+        is_ahead = head is None or (start.ahead and int(engine.table.slots["id"][head]) in start.ahead)
+        return max(start.newest_ns if is_ahead else start.settled_ns, pipeline.spill.recovered_until_ns)
 
     def store_problem() -> str | None:
         """The store is away if the keeper, which asks twice a second, and every writer say so."""
         problems = [pipeline.keeper.session.problem, *(sink.session.problem for sink in pipeline.sinks)]
         return problems[0] if all(problems) else None
-
-    def backlog(lane: int) -> list[tuple[int, int]]:
-        spans, now_ns = pipeline.spill.spans(lane), time.time_ns()
-        if (since_ns := pipeline.durable.behind_since_ns) and since_ns < now_ns - SECOND:
-            spans.append((since_ns - engine.table.policy.max_age_ns, now_ns))
-        return spans
 
     async def remove(head: int, slots: Int64s, from_ns: int, to_ns: int) -> int:
         removal = pipeline.writers[int(engine.table.slots["lane"][head])].remove(slots, from_ns, to_ns)
@@ -55,7 +48,9 @@ def make_reads(pipeline: Pipeline) -> Reads:
         store=StoreArchive(database, engine.table, time_limit_s=TIME_LIMIT_S),
         store_problem=store_problem,
         floor_ns=floor_ns,
-        backlog=backlog,
+        spilled=pipeline.spill.spans,
+        is_recovering=lambda: pipeline.spill.has_recovered,
+        durable_behind=pipeline.durable.behind_from_ns,
         read_time=parse_time,
     )
     return Reads(plant, lambda: status.describe(pipeline), remove)

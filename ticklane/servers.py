@@ -67,7 +67,7 @@ class Server:
             time.sleep(0.02)
 
     def revive(self) -> None:
-        if self.process and self.process.poll() is not None:
+        if self.process is None or self.process.poll() is not None:
             log.error("The private %s has died and is being started again; see %s", self.name, self.log_path)
             self.start()
 

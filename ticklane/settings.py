@@ -23,14 +23,16 @@ DEFAULT_FILE = Path("ticklane.toml")
 DEFAULT_HTTP = "127.0.0.1:8700"
 _SECRETS = re.compile(
     r"""(?P<user>\w://[^:/@\s,]*:)\S*(?=@) | (?P<token>(?:nats|tls|wss?)://)[^:/@\s,]+(?=@)
-    | (?P<key>password\s*=\s*)(?:'(?:\\.|[^'])*'|[^\s&]+)""",
+    | (?P<query>[?&]\w*password=)[^\s&]* | (?P<key>password\s*=\s*)(?:'(?:\\.|[^'])*'|\S+)""",
     re.VERBOSE,
 )
 
 
 def mask(text: str) -> str:
     """Hide the passwords and tokens in any URLs or connection strings."""
-    return ",".join(_SECRETS.sub(r"\g<user>\g<token>\g<key>***", part) for part in re.split(r",(?=\s*\w+://)", text))
+    return ",".join(
+        _SECRETS.sub(r"\g<user>\g<token>\g<query>\g<key>***", part) for part in re.split(r",(?=\s*\w+://)", text)
+    )
 
 
 def _folder(for_root: str, for_user: Callable[[str], Path]) -> str:
@@ -116,9 +118,9 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     nats_tls_cert: str | None = None
     nats_tls_key: str | None = None
     lanes: Annotated[int, Meta(ge=1, le=64)] = min(os.process_cpu_count() or 1, 4)
-    ring_ticks: Annotated[int, Meta(ge=1_024, le=1 << 30)] = 1 << 21
+    ring_ticks: Annotated[int, Meta(ge=1_024, le=1 << 30)] = 1_600_000
     series_max: Annotated[int, Meta(ge=1, le=5_000_000)] = 1_000_000
-    window_budget: str = "64MB"
+    window_budget: str = "56MB"
     spill_limit: str = "10GB"
     durable_limit: str = "4GB"
     live_rate_max: Annotated[int, Meta(ge=1)] = 50_000

@@ -54,6 +54,8 @@ class Plan:
     batch: int = 100
     durable: bool = False
     patience: float = 30
+    source: str | None = None
+    unwatched: bool = False
 
     @property
     def per_message(self) -> int:
@@ -110,7 +112,7 @@ class Injector:
 
     def __init__(self, plan: Plan, chosen: settings.Settings) -> None:
         self.plan = plan
-        self.source = f"inject-{secrets.token_hex(3)}"
+        self.source = plan.source or f"inject-{secrets.token_hex(3)}"
         self.start_ns = 0
         # Pairs of arrays: when each sample's tick was due, and how long it took.
         self.live_ages: list[tuple[Int64s, Int64s]] = []
@@ -127,7 +129,7 @@ class Injector:
         link = Link(self._on_live)
         urls = locate.nats_urls(self._settings)
         await link.connect(urls, allow_reconnect=False, max_reconnect_attempts=1, **locate.nats_options(self._settings))
-        await link.subscribe_bulk(f"live.*.{self.source}.*")
+        await link.subscribe_bulk(f"live.{'none' if self.plan.unwatched else '*'}.{self.source}.*")
         link.write(b"PUB live.none.%s.none 0\r\n\r\n" % self.source.encode())
         await link.round_trip()
         polling = asyncio.create_task(asyncio.to_thread(self._poll))
@@ -186,6 +188,8 @@ class Injector:
             self._unseen and time.time_ns() < self._sent_ns + self.plan.patience * SECOND
         ):
             time.sleep(_POLL_S)
+            if self.plan.unwatched:
+                self._unseen.clear()
             if not (unseen := self._unseen.copy()):
                 continue
             try:
@@ -258,6 +262,8 @@ def _show(report: dict[str, Any]) -> None:
 @click.option("--batch", default=Plan.batch, type=click.IntRange(1, 10_000), help="Ticks in an array or Arrow message.")
 @click.option("--durable", is_flag=True, help="Send to the durable tier.")
 @click.option("--patience", default=Plan.patience, type=click.FloatRange(0), help="Seconds to wait for the store.")
+@click.option("--source", help="Send as this source.  [default: a new one]")
+@click.option("--unwatched", is_flag=True, help="Only send: measure neither live age nor store lag.")
 @click.option("--json", "as_json", is_flag=True)
 @click.option("--nats", metavar="URL")
 @click.option("--store", metavar="URL")
