@@ -15,7 +15,7 @@ from store import schema
 from tests import rig
 
 TICKS = 2_000_000
-ROUNDS = 1
+ROUNDS = 3
 PEERS = Path(__file__).with_name("peers")
 TABLE = "ticklane_private.ticks"
 PEER_TABLE = """create extension timescaledb;
@@ -49,12 +49,12 @@ def own_rate(**shape):
         return servers.burst_rate(burst(TICKS, **shape), TABLE, TICKS)
 
 
-def raw_rate():
-    """Ready COPY data, sorted by series, over as many connections as the daemon has lanes."""
+def raw_rate(connections):
+    """COPY data that is ready and sorted by series."""
     with stage() as servers:
         with psycopg.connect(servers.postgres.url, autocommit=True) as connection:
             schema.migrate(connection)
-        lanes = copy_batches(TICKS, 50_000, 2)
+        lanes = copy_batches(TICKS, 50_000, connections)
 
         def write(batches):
             with psycopg.connect(servers.postgres.url, autocommit=True) as connection:
@@ -87,8 +87,9 @@ def race():
 
 def arrow():
     """The same ticks as Arrow batches of 10,000, beside raw binary COPY into the same table"""
-    own, raw = medians({"ticklane": lambda: own_rate(encoding="arrow", batch=10_000), "raw COPY": raw_rate})
-    show("ratio", f"{own / raw:.0%}")
+    raw = {"raw COPY, one connection": lambda: raw_rate(1), "raw COPY, two connections": lambda: raw_rate(2)}
+    own, one, two = medians({"ticklane": lambda: own_rate(encoding="arrow", batch=10_000)} | raw)
+    show("ratios", f"{own / one:.0%} of one connection, {own / two:.0%} of two")
 
 
 def many_series():

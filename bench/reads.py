@@ -162,7 +162,7 @@ def main(small):
         daemon, now_ns = servers.daemon(), time.time_ns() // SECOND * SECOND
         minutes = now_ns - MINUTE * np.arange(520, 0, -1)
         fill(servers, daemon, "flow", ((np.tile(SYMBOLS, 20), part.repeat(SERIES)) for part in np.split(minutes, 26)))
-        year = now_ns - MINUTE * np.arange(400 * 1440, 1440, -1)
+        year = now_ns - MINUTE * np.arange(400 * 1440, 1440, -5 if small else -1)
         fill(
             servers,
             daemon,
@@ -187,7 +187,7 @@ def main(small):
             ),
             300,
         )
-        daemon.sql("analyze")
+        daemon.sql("vacuum analyze")
         daemon.sql("checkpoint")
         show("rows in the store", f"{daemon.sql("select approximate_row_count('ticklane_private.ticks')")[0][0]:,}")
         command = [

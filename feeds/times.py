@@ -6,7 +6,7 @@ import numpy as np
 
 from feeds.numbers import digit, is_under, read_decimal, scaled
 from feeds.rows import BAD_TIME, NO_OFFSET, TOO_NEW, TOO_OLD
-from lanes.kernel import Bytes, constant, inline, kernel, step
+from lanes.kernel import Bytes, brief, constant, inline, step
 from lanes.tick import LATEST, NEVER
 from lanes.units import DAY, SECOND
 
@@ -95,7 +95,7 @@ def text_ns(text: Bytes, start: int, end: int) -> tuple[int, int]:
     return _iso_ns(text, start, end)
 
 
-@kernel
+@brief
 def _whole_text_ns(text: Bytes) -> tuple[int, int]:
     return text_ns(text, 0, len(text))
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lanes.candle import CLOSE, HIGH, LOW, OPEN, ORDERS_EACH, PRICES_EACH, RISEN, SIZED, TRADES, Candles
-from lanes.kernel import Int64s, Records, kernel
+from lanes.kernel import Int64s, Records, brief
 from lanes.tick import NEVER
 
 type Bars = Records
@@ -13,7 +13,7 @@ BAR_FLOATS = ("open", "high", "low", "close", "volume", "value")
 BAR = np.dtype([("time", "i8"), *[(name, "f8") for name in BAR_FLOATS], ("count", "i8")])
 
 
-@kernel
+@brief
 def _to_bars(candles: Candles, kind: int, bars: Bars) -> int:
     count = 0
     for i in range(len(candles)):
@@ -33,7 +33,7 @@ def to_bars(candles: Candles, kind: int) -> Bars:
     return bars[: _to_bars(candles, kind, bars)]
 
 
-@kernel
+@brief
 def _roll(bars: Bars, starts: Int64s, rolled: Bars) -> int:
     count = 0
     for i in range(len(bars)):

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanes.kernel import AHEAD, Int32s, Int64s, Records, inline, kernel, mix, prefetch
+from lanes.kernel import AHEAD, Int32s, Int64s, Records, brief, inline, kernel, mix, prefetch
 from lanes.newest import ASK_SIDE, BID_SIDE, TOTAL, TRADE, has_side
 from lanes.tick import ASK, ASK_SIZE, BID, BID_SIZE, LATEST, NEVER, PRICE, SIZE, TOTAL_VOLUME, Ticks, join
+from lanes.units import MINUTE
 
 type Candles = Records
 
@@ -166,25 +167,45 @@ def _add_total(candles: Candles, row: int, state: Any, tick: Any) -> None:
     candle["integers"][TOTAL_NS] = tick["time"]
 
 
+@inline
+def _add_tick(candles: Candles, row: int, state: Any, tick: Any) -> None:
+    candle = candles[row]
+    price, size = tick["values"][PRICE], tick["values"][SIZE]
+    candle["integers"][ARRIVAL] = max(candle["integers"][ARRIVAL], tick["arrival"])
+    if not np.isnan(price):
+        state["parts"] |= 1 << TRADE
+        _add_price(candle, TRADES, price, tick)
+        if not np.isnan(size):
+            _add_volume(candle, SIZED, size, price)
+    has_bid, has_ask = has_side(tick, BID, BID_SIZE), has_side(tick, ASK, ASK_SIZE)
+    if has_bid or has_ask:
+        _add_quote(candle, state, tick, has_bid, has_ask)
+    if not np.isnan(tick["values"][TOTAL_VOLUME]):
+        _add_total(candles, row, state, tick)
+
+
 @kernel
 def _fold(ticks: Ticks, rows: Int32s, owners: Int32s, candles: Candles, states: Records) -> None:
     for i in range(len(ticks)):
         coming = min(i + AHEAD, len(ticks) - 1)
         prefetch(candles, rows[coming])
         prefetch(states, owners[coming])
-        tick, candle, state = ticks[i], candles[rows[i]], states[owners[i]]
-        price, size = tick["values"][PRICE], tick["values"][SIZE]
-        candle["integers"][ARRIVAL] = max(candle["integers"][ARRIVAL], tick["arrival"])
-        if not np.isnan(price):
-            state["parts"] |= 1 << TRADE
-            _add_price(candle, TRADES, price, tick)
-            if not np.isnan(size):
-                _add_volume(candle, SIZED, size, price)
-        has_bid, has_ask = has_side(tick, BID, BID_SIZE), has_side(tick, ASK, ASK_SIZE)
-        if has_bid or has_ask:
-            _add_quote(candle, state, tick, has_bid, has_ask)
-        if not np.isnan(tick["values"][TOTAL_VOLUME]):
-            _add_total(candles, rows[i], state, tick)
+        _add_tick(candles, rows[i], states[owners[i]], ticks[i])
+
+
+@brief
+def fold_into_last(ticks: Ticks, candles: Candles, states: Records, newest_ns: int, floor_ns: int) -> bool:
+    """Add one slot's ticks that its last candle lacks, or tell that it takes `fold` because some belong elsewhere."""
+    last = len(candles) - 1
+    for i in range(len(ticks)):
+        in_last = last >= 0 and candles[last]["start"] == newest_ns == ticks[i]["time"] // MINUTE * MINUTE
+        in_last = in_last and ticks[i]["time"] > floor_ns
+        if ticks[i]["slot"] != states[0]["slot"] or not in_last or not np.isnan(states[0]["total"][1]):
+            return False
+    for i in range(len(ticks)):
+        if ticks[i]["arrival"] > candles[last]["integers"][ARRIVAL]:
+            _add_tick(candles, last, states[0], ticks[i])
+    return True
 
 
 def fold(

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanes.kernel import AHEAD, Int32s, Int64s, Records, inline, kernel, prefetch, slot_ahead, step
+from lanes.kernel import AHEAD, Int32s, Int64s, Records, brief, inline, kernel, prefetch, slot_ahead, step
 from lanes.limits import POINTS_MAX, SOURCES_MAX
 from lanes.newest import ANY, NEWEST, forget_parts, merge
 from lanes.table import SeriesTable
@@ -139,7 +139,7 @@ def _collect(
     return count, messages, source
 
 
-@kernel
+@brief
 def _first_due(turns: Records, roots: Int32s) -> int:
     due = LATEST
     for root in roots:

@@ -7,7 +7,7 @@ import numpy as np
 
 from lanes.conflation import Conflator, Messages
 from lanes.duplicates import Recent
-from lanes.kernel import Int64s, Records, kernel
+from lanes.kernel import Int64s, Records, brief, kernel
 from lanes.lane import Lane
 from lanes.limits import SOURCES_MAX
 from lanes.minutes import Minutes
@@ -26,7 +26,7 @@ log = logging.getLogger("ticklane")
 _GAP_SERIES_MAX = 100
 
 
-@kernel
+@brief
 def _sort_by_lane(ticks: Ticks, slots: Records, order: Int64s, ends: Int64s) -> None:
     """Order ticks by lane, keeping their order within one. Those that are not to be stored form a last lane."""
     unstored = len(ends) - 1
@@ -63,6 +63,8 @@ class Engine:
         self.sources = Sources(self.table, self.notes, self.conflator.gated)
         self.window = Window(self.table, budget_bytes=window_bytes)
         self.minutes = Minutes(series_max)
+        # When a reader last asked for data.
+        self.read_ns = 0
         self._recent = Recent(series_max)
         self._skips = Skips(self.table, self._record_skip)
 

@@ -1,15 +1,15 @@
 """Where candles start: an interval laid over a session."""
 
+import bisect
 import functools
 import re
 import zlib
-from dataclasses import dataclass
 from datetime import date
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from lanes.kernel import Int64s, kernel
+from lanes.kernel import Int64s, brief
 from lanes.session import Session
 from lanes.tick import NEVER
 from lanes.units import DAY, HOUR, MINUTE, SECOND
@@ -71,7 +71,7 @@ def _sessions(session: Session, interval: Interval | None, first: int, last: int
     return np.concatenate([_block(session, interval, block) for block in range(first, last + 1)])
 
 
-@kernel
+@brief
 def _find_starts(times_ns: Int64s, sessions: Int64s, step_ns: int, starts: Int64s) -> None:
     for i in range(len(times_ns)):
         low, high = 0, len(sessions)
@@ -86,8 +86,7 @@ def _find_starts(times_ns: Int64s, sessions: Int64s, step_ns: int, starts: Int64
             )
 
 
-@dataclass(frozen=True, slots=True)
-class Grid:
+class Grid(NamedTuple):
     """Within a session, candles follow each other from its open. Days, weeks and months are made of whole sessions."""
 
     session: Session
@@ -98,15 +97,14 @@ class Grid:
         starts = np.empty(len(times_ns), np.int64)
         if len(times_ns):
             times_ns = np.array(times_ns)
-            _find_starts(
-                times_ns, self._around(int(times_ns.min()), int(times_ns.max())), self.interval.step_ns, starts
-            )
+            ends = times_ns.tolist() if len(times_ns) < 10 else [int(times_ns.min()), int(times_ns.max())]
+            _find_starts(times_ns, self._around(min(ends), max(ends)), self.interval.step_ns, starts)
         return starts
 
     def ceiling(self, time_ns: int) -> int:
         """Give a time by which every candle that starts before `time_ns` has ended, and no later one has a tick."""
         sessions = self._around(time_ns - 1, time_ns + self.interval.length_ns + 7 * DAY)
-        begun = int(sessions[:, 0 if self.interval.step_ns else 2].searchsorted(time_ns))
+        begun = bisect.bisect_left(sessions[:, 0 if self.interval.step_ns else 2], time_ns)
         if not begun:
             return time_ns
         opens, closes, _ = sessions[begun - 1].tolist()

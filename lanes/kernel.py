@@ -59,6 +59,11 @@ def kernel[F: Callable[..., Any]](function: F) -> F:
     return cast(F, _compile(cache=True)(function))
 
 
+def brief[F: Callable[..., Any]](function: F) -> F:
+    """Compile a loop so short that it keeps the GIL, since getting that back would take longer than the loop."""
+    return cast(F, _compile(cache=True, nogil=False)(function))
+
+
 def step[F: Callable[..., Any]](function: F) -> F:
     """Compile a function that only kernels call."""
     return cast(F, _compile(no_cpython_wrapper=True)(function))

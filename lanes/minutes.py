@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lanes.candle import CANDLE, STATE, Candles, blank_states
-from lanes.kernel import AHEAD, Bools, Int32s, Int64s, Records, inline, kernel, prefetch, slot_ahead
+from lanes.kernel import AHEAD, Bools, Int32s, Int64s, Records, brief, inline, kernel, prefetch, slot_ahead
 from lanes.table import STORE_CANDLES, SeriesTable
-from lanes.tick import LATEST, NEVER, Ticks
+from lanes.tick import LATEST, NEVER, Ticks, join
 from lanes.units import MINUTE
 
 # Only candles this close to the clock wait in memory, which bounds what recovery has to read.
@@ -53,7 +53,7 @@ def _recall(
     return count
 
 
-@kernel
+@brief
 def _keep(candles: Candles, unsaved_ns: Int64s, info: Records, cells: Candles) -> None:
     for i in range(len(candles)):
         _prefetch_cell(info, cells, candles[min(i + AHEAD, len(candles) - 1)]["slot"], candles[i]["start"])
@@ -67,7 +67,7 @@ def _keep(candles: Candles, unsaved_ns: Int64s, info: Records, cells: Candles) -
             cells[slot, cell], own["held"][cell], own["unsaved"][cell] = candles[i], True, unsaved_ns[i]
 
 
-@kernel
+@brief
 def _keep_states(states: Records, info: Records, kept: Records) -> None:
     for i in range(len(states)):
         prefetch(kept, slot_ahead(states, i, AHEAD))
@@ -150,12 +150,17 @@ class Minutes:
         """Copy what is open. `floor_ns` is the newest time that earlier runs may have stored."""
         with self.lock:
             newest_ns, revision, forgotten_ns, _, held, seen, _ = self.info[slot].item()
-            cells = self.cells[slot].compress(held)
-            state = self.states[slot : slot + 1].copy() if seen else blank_states([slot])
+            held = held.tolist()
+            cells = self.cells[slot, 1 - held[0] : 1 + held[1]].view(np.uint8).copy().view(CANDLE)
+            state = self.states[slot : slot + 1].view(np.uint8).copy().view(STATE) if seen else blank_states([slot])
         starts, newest_ns = cells["start"].tolist(), newest_ns if revision else NEVER
         complete_from_ns = max(floor_ns - floor_ns % MINUTE, forgotten_ns or NEVER, newest_ns - 2 * MINUTE) + MINUTE
         while complete_from_ns - MINUTE in starts:
             complete_from_ns -= MINUTE
         return Open(
-            cells if starts == sorted(starts) else cells.take([1, 0]), state, revision, newest_ns, complete_from_ns
+            cells if starts == sorted(starts) else join([cells[1:], cells[:1]]),
+            state,
+            revision,
+            newest_ns,
+            complete_from_ns,
         )

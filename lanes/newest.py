@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lanes.kernel import Bools, Int64s, Records, inline, kernel
+from lanes.kernel import Bools, Int64s, Records, brief, inline
 from lanes.tick import (
     ASK,
     ASK_SIZE,
@@ -102,7 +102,7 @@ def having(ticks: Ticks, part: int) -> Bools:
     return flags
 
 
-@kernel
+@brief
 def _merge_all(ticks: Ticks, owners: Int64s, rows: Records) -> None:
     for i in range(len(ticks)):
         merge(rows[owners[i]], ticks[i])

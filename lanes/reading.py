@@ -36,6 +36,8 @@ class Query:
     to_ns: int
     kind: Literal["trades", "quotes"] | None = None
     after: Order = Order()  # noqa: RUF009
+    # The parts that the ticks are expected to have, which only speeds the read.
+    parts: int = -1
 
     def selects(self, ticks: Ticks) -> Bools:
         times, seqs, after = ticks["time"], ticks["seq"], self.after

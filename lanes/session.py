@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
-from typing import Self
+from typing import NamedTuple, Self
 from zoneinfo import ZoneInfo
 
 from lanes.units import DAY, SECOND
@@ -37,8 +36,7 @@ def _weekdays(text: str) -> frozenset[int]:
     return frozenset(days)
 
 
-@dataclass(frozen=True, slots=True)
-class Session:
+class Session(NamedTuple):
     """Opening hours on a zone's wall clock. A close at or before the open falls on the next day."""
 
     zone: ZoneInfo

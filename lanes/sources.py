@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lanes.kernel import AHEAD, Int64s, Records, kernel, prefetch, slot_ahead
+from lanes.kernel import AHEAD, Int64s, Records, brief, prefetch, slot_ahead
 from lanes.limits import SOURCES_MAX
 from lanes.notes import Gap, Notes
 from lanes.table import SeriesTable
@@ -25,7 +25,7 @@ _GATED_RUN_MIN = 3
 _ZONE_STEP_NS = 15 * MINUTE
 
 
-@kernel
+@brief
 def _observe(ticks: Ticks, slots: Records, sources: Records) -> None:
     for i in range(len(ticks)):
         prefetch(slots, slot_ahead(ticks, i, AHEAD))

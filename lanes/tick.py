@@ -34,18 +34,19 @@ TICK = np.dtype(
     ]
 )
 
+_BLANK = np.array([(0, 0, NO_SEQ, np.nan, 0, NO_SIDE)], TICK)
+
 
 def blank_ticks(count: int) -> Ticks:
     """Make ticks in which everything is absent."""
-    ticks = np.zeros(count, TICK)
-    ticks["seq"] = NO_SEQ
-    ticks["values"] = np.nan
-    return ticks
+    return _BLANK.repeat(count)
 
 
 def join(parts: list[Records]) -> Records:
     """Concatenate as raw bytes, which is many times faster than numpy's field-by-field copy."""
-    return parts[0] if len(parts) == 1 else np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)
+    if len(parts) == 1:
+        return parts[0]
+    return np.frombuffer(bytearray().join([part.view(np.uint8).data for part in parts]), parts[0].dtype)
 
 
 def in_order(ticks: Ticks) -> Ticks:

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 
-from lanes.kernel import AHEAD, Int64s, Records, inline, kernel, prefetch, slot_ahead, step
+from lanes.kernel import AHEAD, Int64s, Records, brief, inline, kernel, prefetch, slot_ahead, step
 from lanes.newest import NEWEST, forget_parts, merge
 from lanes.table import NO_SLOT, SeriesTable
 from lanes.tick import TICK, Ticks
@@ -91,7 +91,7 @@ def _add(
         run["count"] += 1
 
 
-@kernel
+@brief
 def _copy(head: int, runs: Records, blocks: Records, pool: Ticks, ticks: Ticks) -> None:
     link = runs[head]["first"]
     for i in range(len(ticks)):

@@ -1,5 +1,6 @@
 """`candles`, of any interval and kind."""
 
+import bisect
 import functools
 from typing import Any, NamedTuple
 
@@ -73,7 +74,7 @@ class CandleReads:
             if len(bars) > asking.CANDLES_MAX or (rows := rows + len(bars)) > _ALL_ROWS_MAX:
                 raise _too_many()
             replies.append(
-                {"series": plant.name(head), **{name: bars[name] for name in COLUMNS}, "gaps": gap_fields(gaps)}
+                {"series": plant.name(head), **{name: bars[name].copy() for name in COLUMNS}, "gaps": gap_fields(gaps)}
             )
         if asked.match is None:
             del replies[0]["series"]
@@ -150,9 +151,8 @@ class CandleReads:
             gaps = (gaps or plant.backlog_gaps(head, from_ns, end_ns)) + plant.recorded_gaps(head, from_ns, end_ns)
         else:
             bars, gaps = self._from_ticks(chart, from_ns, end_ns)
-        first, last = bars["time"].searchsorted([from_ns, to_ns]).tolist()
-        bars = bars[first:last]
-        return bars if bars["count"].all() else bars.compress(bars["count"] > 0), gaps
+        bars = bars[bisect.bisect_left(times := bars["time"], from_ns) : bisect.bisect_left(times, to_ns)]
+        return bars if np.count_nonzero(bars["count"]) == len(bars) else bars.compress(bars["count"] > 0), gaps
 
     def _before_hole(self, chart: Chart, time_ns: int) -> int:
         """Give the end of the last stored minute before a time."""

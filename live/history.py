@@ -2,7 +2,9 @@
 
 import base64
 import contextlib
+import functools
 import itertools
+import operator
 import struct
 from collections.abc import Iterator
 from dataclasses import replace
@@ -55,7 +57,8 @@ class Reader:
         for gap in passing:
             self._passing[gap.reason] = self._passing.get(gap.reason, gap).widened(gap)
         if needs_store:
-            stored = plant.archive.page(replace(query, slots=self.slots()), most)[:most]
+            parts = functools.reduce(operator.or_, map(plant.parts, slots := self.slots()))
+            stored = plant.archive.page(replace(query, slots=slots, parts=parts), most)[:most]
         recent = recent.compress(replace(query, slots=self.slots()).selects(recent))
         if len(stored) == most:
             recent = recent.compress(recent["time"] <= stored["time"][-1])

@@ -2,7 +2,6 @@
 
 import ipaddress
 from collections.abc import Callable, Collection
-from urllib.parse import parse_qsl
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -29,7 +28,7 @@ def is_loopback(host: str | None) -> bool:
 
 
 def _parameters(request: web.Request) -> dict[str, str]:
-    return dict(parse_qsl(request.rel_url.raw_query_string))
+    return {key: value for key, value in request.query.items() if value}
 
 
 def application(

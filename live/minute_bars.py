@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lanes.bars import BAR, Bars, roll, to_bars
-from lanes.candle import ARRIVAL, Candles, blank_candles, fold, overlaid
+from lanes.candle import ARRIVAL, Candles, blank_candles, fold, fold_into_last, overlaid
 from lanes.duplicates import firsts
 from lanes.grid import Grid, Interval, minute_of
 from lanes.kernel import Int64s
@@ -47,11 +47,12 @@ class MinuteBars:
         """Give the grid's candles over the minutes of a span. Some earlier and later ones may come too."""
         # Ticks move from the ring to the cells to the store, so those are read in that order.
         pending = self._plant.pending([head])
-        if len(pending):
-            pending = pending.compress(
-                (pending["slot"] == slot) & (pending["time"] >= from_ns) & (pending["time"] < to_ns)
-            )
-        memory = self._plant.engine.minutes.read(slot, self._plant.floor_ns(head))
+        memory = self._plant.engine.minutes.read(slot, floor_ns := self._plant.floor_ns(head))
+        if len(pending) and fold_into_last(pending, memory.cells, memory.state, memory.newest_ns, floor_ns):
+            pending = pending[:0]
+        elif len(pending):
+            times = pending["time"]
+            pending = pending.compress((pending["slot"] == slot) & (times >= from_ns) & (times < to_ns))
         key, closed_ns = (slot, kind, grid), min(memory.newest_ns if memory.newest_ns != NEVER else LATEST, to_ns)
         with self._lock:
             if closed := self._cache.get(key):

@@ -10,7 +10,7 @@ import numpy as np
 
 from lanes.engine import Engine
 from lanes.grid import FIRST_NS, LAST_NS
-from lanes.kernel import Bools, Int64s, Records, kernel
+from lanes.kernel import Bools, Records, brief
 from lanes.names import any_of
 from lanes.newest import ANY
 from lanes.notes import Gap
@@ -21,6 +21,7 @@ from lanes.tick import TICK, Ticks, join
 from live.asking import ReadError, Span, Time, bad
 
 _NO_TICKS: Ticks = np.empty(0, TICK)
+_PICK_ROWS = 20_000
 _SUGGESTIONS_FROM_MAX = 20_000
 
 
@@ -28,12 +29,12 @@ class NeedsStoreError(Exception):
     """A read that began on the event loop has to start again on a thread, where it may wait."""
 
 
-@kernel
-def pick(ticks: Ticks, slots: Records, wanted: Bools, rows: Int64s) -> int:
+@brief
+def pick(ticks: Ticks, slots: Records, wanted: Bools, picked: Ticks) -> int:
     count = 0
     for i in range(len(ticks)):
         if slots[ticks[i]["slot"]]["head"] < len(wanted) and wanted[slots[ticks[i]["slot"]]["head"]]:
-            rows[count], count = i, count + 1
+            picked[count], count = ticks[i], count + 1
     return count
 
 
@@ -41,7 +42,7 @@ def pick(ticks: Ticks, slots: Records, wanted: Bools, rows: Int64s) -> int:
 class Plant:
     """Shared by the event loop and the readers' threads.
 
-    `floor_ns` gives the newest time that earlier runs may have stored, of a series or of any. `spilled` gives the spans,
+    `floor_ns` gives the newest time that earlier runs may have stored, of a series or any. `spilled` gives the spans,
     ends included, that wait on disk for a lane; while `is_recovering`, some are of earlier runs. `durable_behind` gives
     the time from which the durable tier has yet to store ticks.
     """
@@ -183,15 +184,18 @@ class Plant:
         """Give the ticks of some series that wait in memory for the store."""
         slots, found = self.engine.table.slots, [_NO_TICKS]
         wanted = np.zeros(max(heads, default=0) + 1, np.bool_)
-        wanted[heads] = True
+        for head in heads:
+            wanted[head] = True
 
         def gather(ticks: Ticks) -> None:
-            if len(ticks) and (count := pick(ticks, slots, wanted, rows := np.empty(len(ticks), np.int64))):
-                found.append(ticks.take(rows[:count]))
+            for start in range(0, len(ticks), _PICK_ROWS):
+                some = ticks[start : start + _PICK_ROWS]
+                if count := pick(some, slots, wanted, picked := np.empty(len(some), TICK)):
+                    found.append(picked[:count] if len(ticks) < _PICK_ROWS else picked[:count].copy())
 
         for lane in {int(slots["lane"][head]) for head in heads}:
             self.engine.lanes[lane].visit_unsafe(gather)
-        return join(found)
+        return join(found[1:] or found)
 
     def backlog_gaps(self, head: int, from_ns: int, to_ns: int, *, window_from_ns: int = LAST_NS) -> list[Gap]:
         """Call it after `pending` and before the store, which is the way that ticks move."""

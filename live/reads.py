@@ -51,9 +51,12 @@ class Reads:
                 404, "unknown_read", f"There is no read named {name[:100]!r}. There are: {', '.join(READS)}"
             )
         asked = asking.convert(parameters, READS[name])
+        if name == "status":
+            return self._fit(name, asked, size_limit)
         return await self.run(lambda: self._fit(name, asked, size_limit))
 
     async def run[T](self, work: Callable[[], T]) -> T:
+        self.plant.engine.read_ns = self.plant.clock()
         try:
             try:
                 return work()

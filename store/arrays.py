@@ -8,7 +8,7 @@ import psycopg
 from psycopg.adapt import Dumper
 from psycopg.pq import Format
 
-from lanes.kernel import Bytes, Int64s, constant, kernel
+from lanes.kernel import Bytes, Int64s, brief, constant
 from lanes.tick import NEVER
 
 _HEADER = struct.Struct(">iiiii")
@@ -29,7 +29,7 @@ for _kind, _info in _TYPES.items():
     psycopg.adapters.register_dumper(_kind, type("ArrayDumper", (Dumper,), _members))
 
 
-@kernel
+@brief
 def _pack(words: Int64s, are_floats: bool, out: Bytes) -> int:
     at = 0
     for word in words:
@@ -53,7 +53,7 @@ def array(values: Any) -> Integers | Floats:
     return kind(_HEADER.pack(1, 1, _TYPES[kind].oid, len(values), 1) + out[:end].tobytes())
 
 
-@kernel
+@brief
 def _unpack(data: Bytes, absent: int, words: Int64s) -> None:
     at = _HEADER_BYTES
     for i in range(len(words)):

@@ -7,16 +7,15 @@ import orjson
 
 from lanes.candle import ONE_SIDED
 from lanes.kernel import Int64s
-from lanes.newest import ASK_SIDE, BID_SIDE, TOTAL, TRADE
+from lanes.newest import ASK_SIDE, BID_SIDE, PART_COLUMNS, TOTAL, TRADE
 from lanes.reading import Order, Query
 from lanes.table import NO_SLOT, SeriesTable
-from lanes.tick import BUY, NEVER, NO_SIDE, SELL, TICK, VALUES, Ticks, blank_ticks, in_order, join
+from lanes.tick import BUY, NEVER, NO_SIDE, SELL, VALUES, Ticks, blank_ticks, in_order, join
 from lanes.units import DAY
 from store.arrays import aggregates, array, unpack, unpack_times
 from store.schema import Connection, timestamp
 
 _COLUMNS = ("time", "nanos", "arrival", "seq", "buy", *VALUES)
-_SELECT = aggregates("slot", *_COLUMNS)
 _OWN = ", ".join(f"t.{column}" for column in _COLUMNS)
 _HAS = {
     TRADE: "t.price is not null",
@@ -28,16 +27,24 @@ _KINDS = {None: "true", "trades": _HAS[TRADE], "quotes": f"({_HAS[BID_SIDE]} or 
 _TIME_NS = "ticklane_private.to_ns(t.time, t.nanos)"
 
 
-def fetch(connection: Connection, rows: str, parameters: Any) -> Ticks:
-    """Run a query that gives `slot` and `t`'s own columns."""
-    slots, times, nanos, arrivals, seqs, buys, *values = connection.execute(
-        f"select {_SELECT} from ({rows.replace('t.*', _OWN)}) as found", parameters, binary=True
+def fetch(connection: Connection, rows: str, parameters: Any, *, parts: int = -1) -> Ticks:
+    """Run a query that gives `slot` and `t`'s own columns. Values outside the `parts` expected are only looked for."""
+    wanted = [column for part, columns in PART_COLUMNS.items() if parts >> part & 1 for column in columns]
+    others = [name for column, name in enumerate(VALUES) if column not in wanted]
+    select = aggregates("slot", *_COLUMNS[: -len(VALUES)], *(VALUES[column] for column in wanted))
+    query = (
+        f"select count(coalesce({', '.join([*others, 'null'])})), {select} from ({rows.replace('t.*', _OWN)}) as found"
+    )
+    unexpected, slots, times, nanos, arrivals, seqs, buys, *values = connection.execute(
+        query, parameters, binary=True
     ).fetchall()[0]
-    ticks = np.empty(len(found := unpack(slots)), TICK)
+    if unexpected:
+        return fetch(connection, rows, parameters)
+    ticks = blank_ticks(len(found := unpack(slots)))
     ticks["slot"], ticks["arrival"], ticks["seq"] = np.maximum(found, NO_SLOT), unpack(arrivals), unpack(seqs)
     ticks["time"], buys = unpack_times(times) + np.maximum(unpack(nanos), 0), unpack(buys)
     ticks["side"] = np.where(buys == NEVER, NO_SIDE, np.where(buys, BUY, SELL))
-    for column, data in enumerate(values):
+    for column, data in zip(wanted, values, strict=True):
         ticks["values"][:, column] = unpack(data, floats=True)
     return ticks
 
@@ -73,7 +80,7 @@ def page(connection: Connection, table: SeriesTable, query: Query, most: int) ->
             and (t.time > %(from)s
                 or ({_TIME_NS}, coalesce(t.seq, {NEVER + 1} - 1), t.arrival) > (%(time)s, %(seq)s, %(arrival)s))
         order by t.time fetch first (%(most)s) rows with ties"""
-    return in_order(fetch(connection, rows, parameters))
+    return in_order(fetch(connection, rows, parameters, parts=query.parts))
 
 
 class Removed(NamedTuple):

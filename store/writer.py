@@ -20,8 +20,8 @@ from store.spill import Spill, SpillFile
 
 log = logging.getLogger("ticklane")
 
-# Larger batches copy faster, and only a backlog makes them. One of this size commits in about a third of a second.
-BATCH_ROWS_MAX = 125_000
+# Larger batches copy faster, and only a backlog makes them. One of this size commits in about a quarter of a second.
+BATCH_ROWS_MAX = 100_000
 # A transaction locks each chunk that it touches, and PostgreSQL's table of locks is small.
 BATCH_DAYS_MAX = 32
 _RETRY_S = 0.2
@@ -29,6 +29,8 @@ _STALL_NS = 2 * SECOND
 SAVE_CANDLES = "candles"
 # A writer with nothing to do for this long saves its open candles, unless it did so in the last second.
 _IDLE_S = 0.02
+# Tiny commits, back to back, take a whole core. While reads are being served, a writer pauses between them.
+_READERS_NS, _FEW_TICKS, _YIELD_S = SECOND // 10, 2_000, 0.025
 _ROLL_EVERY_NS = 5 * SECOND
 
 
@@ -139,6 +141,8 @@ class Writer:
             try:
                 if not self.step() and not stop.is_set():
                     self._rest()
+                elif self._began_ns - self._engine.read_ns < _READERS_NS and self._lane.tally.pending < _FEW_TICKS:
+                    stop.wait(_YIELD_S)
             except StoreAwayError as error:
                 if not stop.is_set():
                     log.warning("Lane %d is waiting for the store: %s", self._lane.number, error)

@@ -9,6 +9,7 @@ import signal
 import sys
 from collections.abc import Callable
 
+import pyarrow
 import uvloop
 from aiohttp import web
 from msgspec import structs
@@ -203,6 +204,8 @@ class Daemon:
 def run(load: Callable[[], Settings]) -> int:
     """Run until a signal or a failure, and give the exit status."""
     logs.start()
+    # Arrow's own allocator keeps what a burst has used.
+    pyarrow.set_memory_pool(pyarrow.system_memory_pool())
     sys.meta_path.insert(0, _NoPandas())
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     try:

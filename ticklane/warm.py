@@ -9,7 +9,7 @@ from feeds.decoder import Decoder
 from feeds.scanner import Scanner
 from feeds.times import parse_time
 from lanes.bars import roll, to_bars
-from lanes.candle import fold
+from lanes.candle import fold, fold_into_last
 from lanes.duplicates import Written, firsts
 from lanes.engine import Engine
 from lanes.grid import Grid, Interval, minute_of
@@ -62,5 +62,6 @@ def _warm_candles(engine: Engine, ticks: Ticks, now_ns: int) -> None:
     engine.window.read(0, now_ns)
     newest_of(ticks)
     with_quotes(ticks.copy(), np.zeros(len(ticks), np.int64), np.zeros(1, NEWEST))
-    pick(ticks, engine.table.slots, np.zeros(1, np.bool_), np.empty(len(ticks), np.int64))
+    pick(ticks, engine.table.slots, np.zeros(1, np.bool_), ticks.copy())
+    fold_into_last(ticks, candles, states, 0, 0)
     parse_time("0")
