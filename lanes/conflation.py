@@ -46,6 +46,7 @@ def _meld(turns: Records, first: int, second: int) -> int:
         else:
             root = first
         top = turns[first - 1]
+        prefetch(turns, top["left"] - 1)
         parent, first, top["right"] = first, top["right"], top["left"]
     if not parent:
         return first | second
@@ -124,6 +125,8 @@ def _collect(
     while idle < len(roots) and messages < allowance and count < SLICE_ROWS:
         head = roots[source] - 1
         if head >= 0 and turns[head]["due"] <= due_ns:
+            prefetch(newest, head)
+            prefetch(slots, head)
             roots[source] = _meld(turns, turns[head]["left"], turns[head]["right"])
             # Values that went stale while the broker was away are not sent. Waiting for a turn is no such case.
             patience_ns = min(slots[head]["interval"] + excused_ns, LATEST // 4)

@@ -7,7 +7,7 @@ import numpy as np
 
 from lanes.conflation import Conflator, Messages
 from lanes.duplicates import Recent
-from lanes.kernel import Int64s, Records, brief, kernel
+from lanes.kernel import AHEAD, Int64s, Records, brief, kernel, prefetch, slot_ahead
 from lanes.lane import Lane
 from lanes.limits import SOURCES_MAX
 from lanes.minutes import Minutes
@@ -31,6 +31,7 @@ def _sort_by_lane(ticks: Ticks, slots: Records, order: Int64s, ends: Int64s) -> 
     """Order ticks by lane, keeping their order within one. Those that are not to be stored form a last lane."""
     unstored = len(ends) - 1
     for i in range(len(ticks)):
+        prefetch(slots, slot_ahead(ticks, i, AHEAD))
         slot = slots[ticks[i]["slot"]]
         # The class is read once, since a reload may change it at any moment.
         order[1, i] = unstored if slot["stores"] == STORE_NONE else slot["lane"]
@@ -46,6 +47,7 @@ def _sort_by_lane(ticks: Ticks, slots: Records, order: Int64s, ends: Int64s) -> 
 @kernel
 def _find_oldest(ticks: Ticks, slots: Records, oldest: Int64s) -> None:
     for i in range(len(ticks)):
+        prefetch(slots, slot_ahead(ticks, i, AHEAD))
         source = slots[ticks[i]["slot"]]["source"]
         oldest[source] = min(oldest[source], ticks[i]["time"])
 

@@ -36,6 +36,7 @@ def test_each_tick_is_taken_or_lost_once_while_threads_race():
     def take():
         while not done.is_set() or len(ring):
             taken.append(ring.take(3_000))
+            done.wait(0.0001)
 
     takers = [threading.Thread(target=take) for _ in range(2)]
     for thread in takers:
