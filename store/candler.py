@@ -18,7 +18,7 @@ from store.schema import Connection
 
 # Waiting candles are saved after this long, plus some time for each, so that saving takes about a tenth of a writer.
 _WAIT_NS, _WAIT_PER_CANDLE_NS = 2 * SECOND, 100_000
-_SAVE_ROWS_MAX = 12_500
+_SAVE_ROWS_MAX = 6_000
 
 
 @dataclass(slots=True)

@@ -118,7 +118,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     nats_tls_cert: str | None = None
     nats_tls_key: str | None = None
     lanes: Annotated[int, Meta(ge=1, le=64)] = min(os.process_cpu_count() or 1, 4)
-    ring_ticks: Annotated[int, Meta(ge=1_024, le=1 << 30)] = 1_500_000
+    ring_ticks: Annotated[int, Meta(ge=1_024, le=1 << 30)] = 1_400_000
     series_max: Annotated[int, Meta(ge=1, le=5_000_000)] = 1_000_000
     window_budget: str = "56MB"
     spill_limit: str = "10GB"
