@@ -25,13 +25,14 @@ dice = np.random.default_rng(1)
 
 
 def fill(servers, daemon, source, batches):
+    expected = daemon.counts()["received"]
     with Publisher(source, servers.broker.url) as publisher:
         for symbols, times_ns in batches:
-            count = len(times_ns)
+            expected += (count := len(times_ns))
             prices = (100 + dice.random(count)).round(2)
             publisher.send_columns({"symbol": symbols, "time": times_ns, "price": prices, "size": np.ones(count)})
             rig.wait_for(lambda: daemon.counts()["pending"] < 400_000, 120)
-    daemon.settle(0, 300)
+    daemon.settle(expected, 300)
 
 
 def fill_as_live(servers, start_ns):
