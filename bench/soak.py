@@ -67,12 +67,16 @@ def endurance():
     """100,000 ticks/s for ten minutes"""
     with stage() as servers:
         daemon, memory = servers.daemon(), []
-        with injecting(servers, rate=100_000, seconds=600) as (_, report, wait_until):
+        with injecting(servers, rate=100_000, seconds=600) as (injector, report, wait_until):
             for minute in range(1, 11):
                 wait_until(60 * minute)
                 memory.append(daemon.memory_mb)
-        show("store lag, and live age", f"{report.result()['store_lag_ms']}, {report.result()['live_age_ms']}")
-        show("memory each minute, MB", memory)
+            # Counting 60M rows takes a while, so these come first.
+            wait_until(602)
+            lags_ms = np.percentile([lag for _, lag in injector.store_lags], [50, 99, 100]) / MS
+            show("store lag p50, p99 and max, ms", lags_ms.round(1))
+            show("memory each minute, MB", memory)
+            show("counts", daemon.counts())
         check("every tick stored once", report.result()["every_tick_stored_once"])
 
 

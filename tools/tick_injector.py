@@ -209,11 +209,7 @@ class Injector:
 
     def _count(self) -> tuple[int, int]:
         """Count the stored ticks, once all are there or no more come."""
-        query = """select coalesce(sum(n), 0)::int8, coalesce(sum(different), 0)::int8
-            from ticklane.series s, lateral (
-                select count(*) as n, count(distinct seq) as different from ticklane.ticks t
-                where (t.source, t.symbol) = (s.source, s.symbol)) as counts
-            where s.source = %s"""
+        query = "select count(*), count(distinct seq) from ticklane.ticks where source = %s"
         with psycopg.connect(self._store, autocommit=True) as connection:
             before = -1
             while (counts := connection.execute(query, [self.source]).fetchall()[0])[0] not in (
