@@ -145,6 +145,4 @@ class Session:
         self._database.prepare(connection, self.expect_reply)
         if self._time_limit_s:
             connection.execute("select set_config('statement_timeout', %s, false)", [f"{self._time_limit_s}s"])
-            # A reader wants one series in the index's order. Any other plan has to sort it again.
-            connection.execute("set enable_bitmapscan = off; set max_parallel_workers_per_gather = 0")
         return connection
