@@ -122,7 +122,7 @@ def _plain(column: Any, name: str) -> Any:
     if pa.types.is_dictionary(column.type):
         values = _plain(pa.chunked_array([column.dictionary]), name)
         if _is_text(values.type):
-            size = int(np.diff(_text(values)[0])[column.indices.drop_null().to_numpy()].sum())
+            size = int(np.diff(text_of(values)[0])[column.indices.drop_null().to_numpy()].sum())
         elif not pa.types.is_primitive(values.type) and not pa.types.is_decimal(values.type):
             raise UnreadableError(f"column {name} cannot have the type {column.type}")
     elif column.type == pa.string_view() and len(column):
@@ -134,7 +134,7 @@ def _plain(column: Any, name: str) -> Any:
     return column.cast(pa.large_string()) if _is_text(column.type) else column
 
 
-def _text(column: Any) -> tuple[Int64s, Bytes]:
+def text_of(column: Any) -> tuple[Int64s, Bytes]:
     column = column.cast(pa.large_string())
     _, ends, text = (column := column.fill_null("") if column.null_count else column).buffers()
     return _fixed(ends, np.int64)[column.offset :][: len(column) + 1], _fixed(text, np.uint8)
@@ -166,7 +166,7 @@ def _set_column(column: Any, field: int, ticks: Ticks, rows: Records, scratch: B
     elif types.is_integer(kind) and kind != pa.uint64():
         _set_integers(ticks, rows, field, present, _numbers(column, np.int64), 0)
     else:
-        _set_texts(ticks, rows, field, present, *_text(column), scratch)
+        _set_texts(ticks, rows, field, present, *text_of(column), scratch)
         if field == TIME and types.is_floating(kind):
             # A float cannot hold nanoseconds, so it is rounded as a fractional JSON number is.
             ticks["time"] = np.where(present, (ticks["time"] + 500) // 1_000 * 1_000, ticks["time"])
@@ -187,7 +187,7 @@ def read_table(
             if field not in names:
                 _set_column(column, field, ticks, rows, scratch)
             elif _is_text(column.type):
-                names[field] = _text(column)
+                names[field] = text_of(column)
             else:
                 raise UnreadableError(f"column {name} must be text, not {column.type}")
     except pa.ArrowException as error:

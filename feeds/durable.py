@@ -16,6 +16,7 @@ from nats.js.errors import Error as JetStreamError
 from nats.js.errors import ServiceUnavailableError
 
 from feeds import stream
+from feeds.cursors import Cursors
 from feeds.decoder import PLACE_BITS, Decoded, Decoder
 from feeds.link import LINK_ERRORS, Broker, Link, stay_linked
 from feeds.receiver import Live
@@ -50,28 +51,6 @@ class Resumed(Protocol):
     @property
     def durable_ns(self) -> int:
         """The newest time in the last durable batch, or 0."""
-
-
-class Cursors:
-    """How far earlier runs have stored a stream: a position for each share of the series, under any count of lanes."""
-
-    def __init__(self, positions: Mapping[str, int], prefix: str) -> None:
-        shares = {
-            name.removeprefix(prefix): position for name, position in positions.items() if name.startswith(prefix)
-        }
-        counts = {int(share.partition("/")[2]) for share in shares}
-        self._layouts = [np.array([shares.get(f"{lane}/{lanes}", 0) for lane in range(lanes)]) for lanes in counts]
-        self.furthest = max(shares.values(), default=0)
-        # The last message of which every tick is stored.
-        self.complete = max(
-            max((int(layout.min()) + 1 >> PLACE_BITS) - 1 for layout in self._layouts or [np.zeros(1)]), 0
-        )
-
-    def unstored(self, identities: Int64s, positions: Int64s) -> Bools:
-        new = np.ones(len(positions), np.bool_)
-        for layout in self._layouts:
-            new &= positions > layout[identities % len(layout)]
-        return new
 
 
 class Durable:
@@ -176,7 +155,7 @@ class Durable:
             if self._identity or (not cursors.furthest and any(name.startswith("durable") for name in positions)):
                 self._record_loss(time.time_ns(), None)
             self._identity, self._cursors = found.identity, cursors
-            self._handed = self._cursors.complete
+            self._handed = max((cursors.complete + 1 >> PLACE_BITS) - 1, 0)
             self._stored = [self._handed for _ in self._engine.lanes]
 
     def _has_room(self) -> bool:

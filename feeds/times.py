@@ -42,13 +42,31 @@ def _part(text: Bytes, at: int, end: int, separator: int, width: int) -> tuple[i
     return value, start + width
 
 
+@inline
+def _is_leap(year: int) -> bool:
+    return year % 4 == 0 and (year % 100 != 0 or year % 400 == 0)
+
+
+@inline
+def is_date(year: int, month: int, day: int) -> bool:
+    return year >= 0 and 1 <= month <= 12 and 1 <= day <= _MONTH_DAYS[month] + (_is_leap(year) and month == 2)
+
+
+@inline
+def civil_ns(year: int, month: int, day: int, seconds: int) -> tuple[int, int]:
+    """Give the time so many seconds after a date's midnight in UTC, and a fault."""
+    if not _YEARS[0] <= year <= _YEARS[1]:
+        return 0, TOO_OLD if year < _YEARS[0] else TOO_NEW
+    leap_days = (year - 1) // 4 - (year - 1) // 100 + (year - 1) // 400 - 477 + (_is_leap(year) and month > 2)
+    return ((year - 1970) * 365 + leap_days + _DAYS_BEFORE[month - 1] + day - 1) * DAY + seconds * SECOND, 0
+
+
 @step
 def _iso_ns(text: Bytes, start: int, end: int) -> tuple[int, int]:
     year, at = _part(text, start, end, _PLUS, 4)
     month, at = _part(text, at, end, _DASH, 2)
     day, at = _part(text, at, end, _DASH, 2)
-    leap = year % 4 == 0 and (year % 100 != 0 or year % 400 == 0)
-    if year < 0 or not 1 <= month <= 12 or not 1 <= day <= _MONTH_DAYS[month] + (leap and month == 2):
+    if not is_date(year, month, day):
         return 0, BAD_TIME
     if at == end:
         return 0, NO_OFFSET
@@ -79,11 +97,8 @@ def _iso_ns(text: Bytes, start: int, end: int) -> tuple[int, int]:
         at += 1
     if at != end:
         return 0, BAD_TIME
-    if not _YEARS[0] <= year <= _YEARS[1]:
-        return 0, TOO_OLD if year < _YEARS[0] else TOO_NEW
-    leap_days = (year - 1) // 4 - (year - 1) // 100 + (year - 1) // 400 - 477 + (leap and month > 2)
-    days = (year - 1970) * 365 + leap_days + _DAYS_BEFORE[month - 1] + day - 1
-    return days * DAY + ((hour * 60 + minute - offset) * 60 + max(second, 0)) * SECOND + fraction_ns, 0
+    time_ns, fault = civil_ns(year, month, day, (hour * 60 + minute - offset) * 60 + max(second, 0))
+    return time_ns + fraction_ns, fault
 
 
 @step

@@ -8,6 +8,9 @@ from lanes.tick import NEVER
 
 type Bars = Records
 
+# A slot that has bars from a file has this bit among its parts, shifted by their kind.
+IMPORTED = 1 << 5
+
 # A bar with a count of 0 has volume alone, from a running total that came without a price.
 BAR_FLOATS = ("open", "high", "low", "close", "volume", "value")
 BAR = np.dtype([("time", "i8"), *[(name, "f8") for name in BAR_FLOATS], ("count", "i8")])

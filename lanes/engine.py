@@ -5,6 +5,7 @@ import logging
 
 import numpy as np
 
+from lanes.backfills import Backfills
 from lanes.conflation import Conflator, Messages
 from lanes.duplicates import Recent
 from lanes.kernel import AHEAD, Int64s, Records, brief, kernel, prefetch, slot_ahead
@@ -65,6 +66,7 @@ class Engine:
         self.sources = Sources(self.table, self.notes, self.conflator.gated)
         self.window = Window(self.table, budget_bytes=window_bytes)
         self.minutes = Minutes(series_max)
+        self.backfills = Backfills(series_max)
         # When a reader last asked for data.
         self.read_ns = 0
         self._recent = Recent(series_max)

@@ -18,6 +18,7 @@ _STEPS = {"s": SECOND, "m": MINUTE, "h": HOUR}
 _LENGTHS = {"d": DAY, "w": 7 * DAY, "mo": 31 * DAY}
 # Sessions are worked out for this many days at a time, and kept.
 _BLOCK_NS = 512 * DAY
+_ORDINAL_1970 = date(1970, 1, 1).toordinal()
 _MODERN_BLOCKS = (14, 42)
 # Ticks lie between these times. Spans are held within them, which also keeps sums of times within 64 bits.
 FIRST_NS, LAST_NS = -62_092 * DAY, 84_000 * DAY
@@ -55,15 +56,16 @@ def _period(day: date, interval: Interval) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _block(session: Session, interval: Interval | None, block: int) -> Int64s:
-    """List the sessions that open in a block: their open, their close, and the open of their period's first."""
+    """List the sessions that open in a block: their open, their close, the open of their period's first, their date."""
     from_ns, to_ns = block * _BLOCK_NS, (block + 1) * _BLOCK_NS
     rows, firsts = [], dict[int, int]()
     for opens, closes in session.spans(from_ns - (interval.length_ns if interval else 0), to_ns):
         # A session belongs to the date on which it closes, so Sunday evening's is Monday's.
-        first = firsts.setdefault(_period(session.date_at(closes - 1), interval), opens) if interval else opens
+        day = session.date_at(closes - 1)
+        first = firsts.setdefault(_period(day, interval), opens) if interval else opens
         if opens >= from_ns:
-            rows.append((opens, closes, first))
-    return np.array(rows, np.int64).reshape(-1, 3)
+            rows.append((opens, closes, first, day.toordinal() - _ORDINAL_1970))
+    return np.array(rows, np.int64).reshape(-1, 4)
 
 
 @functools.lru_cache(maxsize=256)
@@ -107,7 +109,7 @@ class Grid(NamedTuple):
         begun = bisect.bisect_left(sessions[:, 0 if self.interval.step_ns else 2], time_ns)
         if not begun:
             return time_ns
-        opens, closes, _ = sessions[begun - 1].tolist()
+        opens, closes, _, _ = sessions[begun - 1].tolist()
         step_ns = self.interval.step_ns
         return max(min(time_ns + (opens - time_ns) % step_ns, closes) if step_ns else closes, time_ns)
 
@@ -147,3 +149,12 @@ def whole_sessions(session: Session, day: int) -> tuple[int, int]:
     """Widen a UTC day to the sessions that touch it."""
     edges = [edge for span in session.spans(day * DAY, (day + 1) * DAY) for edge in span]
     return min([day * DAY, *edges]), max([(day + 1) * DAY, *edges])
+
+
+def sessions_on(session: Session, days: Int64s) -> Int64s:
+    """Give the open and close of the session of each date, counted from 1970, or NEVER if it has none."""
+    sessions = _sessions(
+        session, None, (int(days.min()) - 3) * DAY // _BLOCK_NS, (int(days.max()) + 2) * DAY // _BLOCK_NS
+    )
+    found = sessions[sessions[:, 3].searchsorted(days).clip(max=len(sessions) - 1)]
+    return np.where(found[:, 3:] == days[:, None], found[:, :2], NEVER)

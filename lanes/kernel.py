@@ -21,14 +21,14 @@ type Int64s = NDArray[np.int64]
 type Records = NDArray[Any]
 
 _ROOT = Path(__file__).parent.parent
-_OWN_IMPORT = re.compile(rb"^from (lanes|feeds|live|store)\.(\w+) import", re.MULTILINE)
+_OWN_IMPORT = re.compile(rb"^from ((?:lanes|feeds|live|store)\.[\w.]+) import", re.MULTILINE)
 
 
 @functools.cache
 def _digest(path: Path) -> bytes:
     source = path.read_bytes()
-    imported = (_ROOT / package.decode() / f"{name.decode()}.py" for package, name in _OWN_IMPORT.findall(source))
-    return hashlib.sha256(source + b"".join(map(_digest, imported))).digest()
+    imported = (_ROOT / f"{module.decode().replace('.', '/')}.py" for module in _OWN_IMPORT.findall(source))
+    return hashlib.sha256(source + b"".join(map(_digest, filter(Path.exists, imported)))).digest()
 
 
 class _StampsImportsToo:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from lanes.backfills import LoadQueue
 from lanes.kernel import Bools, Int64s
 from lanes.meter import Meter
 from lanes.ring import Ring
@@ -27,7 +28,7 @@ class Batch:
     """Ticks in order of arrival, from one input.
 
     `positions` gives each tick's place in the input, and `end` the input's place once all are stored. `done` hears
-    which ticks were stored.
+    which ticks were stored. Those that are `checked` are known to repeat no stored tick.
     """
 
     ticks: Ticks
@@ -36,6 +37,7 @@ class Batch:
     end: int
     rejects: list[Reject] = field(default_factory=list)
     done: Callable[[Bools], None] = lambda stored: None
+    checked: bool = False
 
 
 class Lane:
@@ -48,6 +50,7 @@ class Lane:
         self.ring = Ring(ring_ticks)
         # Bounded by whoever fills it, which waits for `done`.
         self.paced: deque[Batch] = deque()
+        self.loads = LoadQueue()
         self.tally = Tally()
         self.meter = Meter()
         self.has_work = threading.Event()

@@ -36,6 +36,33 @@ class Gap:
         return replace(self, from_ns=min(self.from_ns, other.from_ns), to_ns=max(self.to_ns, other.to_ns), count=count)
 
 
+class Fill(NamedTuple):
+    """A part of a gap that a file has filled, with one series' trades or quotes."""
+
+    gap: int
+    kind: str
+    from_ns: int
+    to_ns: int
+
+
+def unfilled(gap: Gap, fills: list[Fill], kinds: Iterable[str]) -> list[Gap]:
+    """Give the parts of a gap in which some of these kinds of tick are still missing."""
+    spans = []
+    for kind in kinds:
+        from_ns = gap.from_ns
+        for _, _, start_ns, end_ns in sorted(fill for fill in fills if (fill.gap, fill.kind) == (gap.id, kind)):
+            spans += [(from_ns, start_ns)] * (from_ns < start_ns)
+            from_ns = max(from_ns, end_ns)
+        spans += [(from_ns, gap.to_ns)] * (from_ns < gap.to_ns or from_ns == gap.from_ns)
+    parts: list[tuple[int, int]] = []
+    for from_ns, to_ns in sorted(spans):
+        joined = parts.pop() if parts and parts[-1][1] >= from_ns else (from_ns, to_ns)
+        parts.append((joined[0], max(joined[1], to_ns)))
+    if parts == [(gap.from_ns, gap.to_ns)]:
+        return [gap]
+    return [replace(gap, from_ns=from_ns, to_ns=to_ns, count=None) for from_ns, to_ns in parts]
+
+
 class Event(NamedTuple):
     time_ns: int
     level: str
@@ -81,6 +108,12 @@ class Notes:
                 if gap.id not in self._known.get((gap.source, gap.symbol), ()):
                     self._know(gap)
             self.known_since_ns = max(gaps[-1].to_ns if len(gaps) == GAPS_MAX else NEVER, self._forgotten_ns)
+
+    def know(self, gaps: list[Gap]) -> None:
+        """Show readers gaps that someone else has written."""
+        with self._lock:
+            for gap in gaps:
+                self._know(gap)
 
     def gaps_of(self, series: str, from_ns: int, to_ns: int) -> list[Gap]:
         source, _, symbol = series.partition(":")

@@ -11,7 +11,7 @@ from lanes.candle import Candles
 from lanes.grid import Grid
 from lanes.kernel import Bools, Int64s, Records
 from lanes.newest import ASK_SIDE, BID_SIDE, TRADE, having
-from lanes.notes import Gap
+from lanes.notes import Fill, Gap
 from lanes.tick import NEVER, Ticks
 
 
@@ -59,6 +59,8 @@ class Listed(NamedTuple):
     series: str
     first_ns: int | None
     last_ns: int | None
+    description: str | None = None
+    tick_size: float | None = None
 
 
 class Archive(Protocol):
@@ -91,6 +93,8 @@ class Archive(Protocol):
         """Give stored bars of a span in order, each as long as it can be within one of the grid's candles."""
 
     def gaps(self, series: str, from_ns: int, to_ns: int) -> list[Gap]: ...
+
+    def fills(self, identity: int) -> list[Fill]: ...
 
     def expired(self, series: str) -> Gap | None: ...
 

@@ -66,9 +66,10 @@ def plain_fields(tick: np.void, symbol: str, point: str | None) -> dict[str, str
 
 
 class Reject(NamedTuple):
-    """A message or tick that could not be read or stored."""
+    """A message or tick that could not be read or stored. `position` is its place in a file or a stream."""
 
     arrival: int
     source: str
     reason: str
     body: bytes
+    position: str | None = None

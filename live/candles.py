@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanes.bars import Bars, roll, to_bars
-from lanes.candle import MIDS, ONE_SIDED, ORDERED, TRADES, Candles, blank_candles, blank_states, fold, overlaid
+from lanes.bars import IMPORTED, Bars, roll, to_bars
+from lanes.candle import MIDS, ONE_SIDED, ORDERED, QUOTED, TRADES, Candles, blank_candles, blank_states, fold, overlaid
 from lanes.grid import FIRST_NS, LAST_NS, Grid, Interval, minute_of
 from lanes.kernel import Int64s
+from lanes.loading import Kind
 from lanes.newest import ASK_SIDE, BID_SIDE, TOTAL, TRADE, having
 from lanes.notes import Gap
 from lanes.reading import ArchiveError, Query
@@ -34,6 +35,10 @@ class Chart(NamedTuple):
     slot: int
     of: Of
     grid: Grid
+
+    @property
+    def kind(self) -> Kind:
+        return "trades" if self.of == "trade" else "quotes"
 
 
 @functools.lru_cache(maxsize=256)
@@ -91,9 +96,9 @@ class CandleReads:
 
     def revision(self, head: int, point: str | None) -> int:
         """Give a count that rises when a closed candle changes."""
-        return int(
-            self._plant.engine.minutes.info["revision"][self._plant.engine.table.points_of(head).get(point or "", head)]
-        )
+        engine = self._plant.engine
+        slot = engine.table.points_of(head).get(point or "", head)
+        return int(engine.minutes.info["revision"][slot]) + engine.backfills.changes(head)
 
     def chart(self, head: int, asked: asking.Candles) -> Chart:
         plant = self._plant
@@ -111,8 +116,9 @@ class CandleReads:
             session = Session(zone_named(asked.tz)) if asked.tz else plant.class_of(head).session
         except ValueError as error:
             raise bad("tz", error) from None
+        has_trades = parts & 1 << TRADE or (parts & IMPORTED << TRADES and not parts & QUOTED)
         return Chart(
-            head, slot, asked.of or ("trade" if parts & 1 << TRADE else "mid"), Grid(session, _interval(asked.interval))
+            head, slot, asked.of or ("trade" if has_trades else "mid"), Grid(session, _interval(asked.interval))
         )
 
     def newest(self, chart: Chart, from_ns: int, to_ns: int, count: int) -> tuple[Bars, list[Gap]]:
@@ -132,7 +138,7 @@ class CandleReads:
             if earlier_ns < start_ns:
                 # Short candles come from ticks, so a weekend is stepped over and not outgrown.
                 older, older_gaps = self.newest(chart, from_ns, max(earlier_ns, from_ns), count - len(bars))
-                holes = self._plant.recorded_gaps(chart.head, earlier_ns, start_ns)
+                holes = self._plant.recorded_gaps(chart.head, earlier_ns, start_ns, chart.kind)
                 return join([older, bars]), list(dict.fromkeys([*older_gaps, *holes, *gaps]))
             reach_ns *= 4
 
@@ -148,7 +154,8 @@ class CandleReads:
         if stored and (not plant.covers(head, from_ns) or (self._is_ordered(chart) and not plant.store_problem())):
             gaps = plant.backlog_gaps(head, from_ns, end_ns)
             bars = self._minutes.read(head, slot, MIDS if of == "mid" else TRADES, grid, from_ns, end_ns)
-            gaps = (gaps or plant.backlog_gaps(head, from_ns, end_ns)) + plant.recorded_gaps(head, from_ns, end_ns)
+            gaps = gaps or plant.backlog_gaps(head, from_ns, end_ns)
+            gaps += plant.recorded_gaps(head, from_ns, end_ns, chart.kind)
         else:
             bars, gaps = self._from_ticks(chart, from_ns, end_ns)
         bars = bars[bisect.bisect_left(times := bars["time"], from_ns) : bisect.bisect_left(times, to_ns)]
@@ -188,7 +195,7 @@ class CandleReads:
                 if len(candles) > _ALL_ROWS_MAX // 4:
                     raise _too_many()
         bars = to_bars(candles.compress(candles["start"] != NEVER), MIDS if of == "mid" else TRADES)
-        return roll(bars, grid.starts(bars["time"])), reader.gaps(from_ns, to_ns)
+        return roll(bars, grid.starts(bars["time"])), reader.gaps(from_ns, to_ns, chart.kind)
 
     def _state_near(self, chart: Chart, parts: int, from_ns: int) -> tuple[Any, int]:
         """Give a state to carry into a span, and the time to read from with it."""

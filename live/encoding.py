@@ -12,12 +12,16 @@ from lanes.tick import NEVER, VALUES
 from live.asking import bad
 
 MEDIA_TYPES = {"json": "application/json", "arrow": "application/vnd.apache.arrow.stream", "csv": "text/csv"}
-_TEXTS = dict.fromkeys(("series", "point", "side", "class", "subject"), pa.string())
+_TEXTS = dict.fromkeys(("series", "point", "side", "class", "subject", "description"), pa.string())
 _INTEGERS = dict.fromkeys(("time", "trade_time", "quote_time", "seq", "first_seen", "last_seen"), pa.int64())
 _FLAGS = dict.fromkeys(("month_high", "month_low", "year_high", "year_low"), pa.bool_())
 _NEWEST = ("series", "point", "time", *VALUES, "side", "seq", "trade_time", "quote_time")
 _MOVES = ("series", "time", "price", "previous_close", "change", "change_percent", "high", "low", "volume", "value")
-_ROWS = {"series": ("series", "class", "subject", "first_seen", "last_seen"), "last": _NEWEST, "asof": _NEWEST}
+_ROWS = {
+    "series": ("series", "class", "subject", "first_seen", "last_seen", "description", "tick_size"),
+    "last": _NEWEST,
+    "asof": _NEWEST,
+}
 _ROWS["movers"] = (*_MOVES, *_FLAGS)
 # Proxies refuse long headers. Past this many gaps, a CSV reply names one that covers them all.
 _HEADER_GAPS_MAX = 20

@@ -14,6 +14,7 @@ import numpy as np
 
 from lanes.duplicates import firsts
 from lanes.kernel import Int64s, Records, kernel
+from lanes.loading import Kind
 from lanes.newest import ASK_SIDE, BID_SIDE, NEWEST, merge
 from lanes.notes import Gap
 from lanes.reading import Order, Query
@@ -79,10 +80,10 @@ class Reader:
                 return
             query = replace(query, after=Order.of(page[-1]))
 
-    def gaps(self, from_ns: int, to_ns: int) -> list[Gap]:
+    def gaps(self, from_ns: int, to_ns: int, kind: Kind | None) -> list[Gap]:
         plant = self._plant
         gaps = [
-            *plant.recorded_gaps(self._head, from_ns, to_ns, in_window=not self.used_store),
+            *plant.recorded_gaps(self._head, from_ns, to_ns, kind, in_window=not self.used_store),
             *self._passing.values(),
         ]
         if self.used_store and (expired := plant.archive.expired(plant.name(self._head))):
@@ -141,5 +142,5 @@ def history(plant: Plant, asked: asking.History) -> dict[str, Any]:
         "seq": ticks["seq"],
         "point": points.repeat(len(ticks)) if which is None else points[which],
         "next": base64.urlsafe_b64encode(_CURSOR.pack(*Order.of(ticks[-1]))).decode() if more else None,
-        "gaps": gap_fields(reader.gaps(from_ns, to_ns)),
+        "gaps": gap_fields(reader.gaps(from_ns, to_ns, None if asked.with_quotes else asked.kind)),
     }

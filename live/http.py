@@ -1,6 +1,7 @@
 """The HTTP interface."""
 
 import ipaddress
+import secrets
 from collections.abc import Callable, Collection
 
 from aiohttp import web
@@ -10,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from live import openapi
 from live.asking import READS, ReadError
 from live.encoding import to_json
+from live.loading import Loading
 from live.metrics import exposition
 from live.reads import Reads
 from live.sockets import Sockets
@@ -32,9 +34,13 @@ def _parameters(request: web.Request) -> dict[str, str]:
 
 
 def application(
-    reads: Reads, sockets: Sockets, *, host: str, origins: Collection[str], problem: Callable[[], str | None]
-) -> web.Application:
-    """`origins` are the other web origins that may read. `problem` says why no ticks are taken, or gives None."""
+    reads: Reads, sockets: Sockets, loading: Loading, *, host: str, origins: Collection[str], key: str,
+    problem: Callable[[], str | None],
+) -> web.Application:  # fmt: skip
+    """`origins` are the other web origins that may read. `problem` says why no ticks are taken, or gives None.
+
+    The `key`, which lies in the data folder, lets a command make changes through an address that is not loopback.
+    """
     is_private, udf = is_loopback(host), Udf(reads)
 
     def check(request: web.Request, origin: str | None) -> None:
@@ -80,9 +86,19 @@ def application(
         body, media_type, headers = await reads.answer(request.path.removeprefix("/api/"), _parameters(request))
         return web.Response(body=body, content_type=media_type, headers=headers)
 
+    def check_may_change(request: web.Request) -> None:
+        has_key = secrets.compare_digest(
+            request.headers.get("Authorization", "").encode(errors="replace"), f"Bearer {key}".encode()
+        )
+        if not has_key and (not is_private or request.headers.get("Origin") in origins):
+            raise ReadError(403, "forbidden", "Changes need a daemon that listens on loopback, or its data folder.")
+
+    async def load(request: web.Request) -> web.StreamResponse:
+        check_may_change(request)
+        return await loading.serve(request)
+
     async def delete(request: web.Request) -> web.Response:
-        if not is_private:
-            raise ReadError(403, "forbidden", "Ticks can only be deleted through a daemon that listens on loopback.")
+        check_may_change(request)
         return _json(await reads.delete(_parameters(request)))
 
     async def datafeed(request: web.Request) -> web.Response:
@@ -94,7 +110,13 @@ def application(
             return _json({"s": "error", "errmsg": "unknown_symbol" if error.status == 404 else str(error)})
 
     app = web.Application(middlewares=[guard])
-    gets = {"/healthz": healthz, "/metrics": metrics, "/openapi.json": describe, "/ws": sockets.serve}
+    gets = {
+        "/healthz": healthz,
+        "/metrics": metrics,
+        "/openapi.json": describe,
+        "/ws": sockets.serve,
+        "/api/load": load,
+    }
     gets |= {f"/api/{name}": read for name in READS} | {f"/udf/{name}": datafeed for name in openapi.UDF}
     app.add_routes(
         [

@@ -58,13 +58,8 @@ class Latest:
         self._local = threading.local()
         # What the store had for each series, beside which memory has everything since.
         self._stored: dict[int, Ticks] = {}
-        self._changed: set[int] = set()
-        # Series that were asked for while an earlier run's spill was still being written.
-        self._provisional: set[int] = set()
-
-    def forget(self, head: int) -> None:
-        self._changed.add(head)
-        self._stored.pop(head, None)
+        # The count of changes under which each was read. One that was read during a recovery has none.
+        self._read_under: dict[int, int] = {}
 
     def last(self, asked: asking.Last) -> dict[str, Any]:
         return self._reply(asked, self.messages(self._plant.heads(asked.series, asked.match, asking.MATCHES_MAX)))
@@ -73,8 +68,8 @@ class Latest:
         plant, none = self._plant, blank_ticks(0)
         if len(heads) > _ON_LOOP_MAX:
             plant.may_wait()
-        stale = [head for head in heads if head not in self._stored or head in self._provisional]
-        if unknown := stale if plant.has_past else [head for head in stale if head in self._changed]:
+        changes, unread = plant.engine.backfills.changes, -1 if plant.has_past else 0
+        if unknown := [head for head in heads if self._read_under.get(head, unread) != changes(head)]:
             try:
                 self._recall(unknown)
             except ArchiveError:
@@ -96,7 +91,7 @@ class Latest:
 
     def _recall(self, heads: list[int]) -> None:
         plant = self._plant
-        is_final = not plant.is_recovering()
+        under = {head: -1 if plant.is_recovering() else plant.engine.backfills.changes(head) for head in heads}
         plant.learn(heads)
         slots = [slot for head in heads for slot in plant.slots(head)]
         ticks = _from_store(plant, slots, list(map(plant.parts, slots)), FIRST_NS, LAST_NS)
@@ -110,7 +105,7 @@ class Latest:
         ticks = ticks.take(np.lexsort((ticks["arrival"], owners := plant.engine.table.slots["head"][ticks["slot"]])))
         ends = np.sort(owners).searchsorted([heads, np.add(heads, 1)])
         self._stored.update((head, ticks[start:end]) for head, start, end in zip(heads, *ends.tolist(), strict=True))
-        self._provisional.difference_update(heads) if is_final else self._provisional.update(heads)
+        self._read_under.update(under)
 
     def _spell(self, heads: list[int], ticks: Ticks) -> list[dict[str, Any]]:
         """Give a live message for each series, less the summary of a run of ticks."""

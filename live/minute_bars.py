@@ -22,6 +22,7 @@ from live.plant import Plant
 _CACHE_BYTES = 64 << 20
 _ENTRY_BYTES = 500
 _TWINS_MAX = 100_000
+_HOLES_MAX = 3
 _NO_BARS: Bars = np.empty(0, BAR)
 
 
@@ -47,7 +48,9 @@ class MinuteBars:
         """Give the grid's candles over the minutes of a span. Some earlier and later ones may come too."""
         # Ticks move from the ring to the cells to the store, so those are read in that order.
         pending = self._plant.pending([head])
+        changes = self._plant.engine.backfills.changes(head)
         memory = self._plant.engine.minutes.read(slot, floor_ns := self._plant.floor_ns(head))
+        memory = memory._replace(revision=memory.revision + changes) if changes else memory
         if len(pending) and fold_into_last(pending, memory.cells, memory.state, memory.newest_ns, floor_ns):
             pending = pending[:0]
         elif len(pending):
@@ -87,26 +90,20 @@ class MinuteBars:
         bars, stored_until_ns = to_bars(fresh, kind), min(to_ns, memory.complete_from_ns)
         if from_ns >= stored_until_ns:
             return bars
-        archive, first_ns = (
-            self._plant.archive,
-            min(int(fresh["start"][0]), stored_until_ns) if len(fresh) else stored_until_ns,
-        )
-        parts = [archive.bars(slot, kind, grid, from_ns, first_ns) if from_ns < first_ns else _NO_BARS]
-        if first_ns < stored_until_ns:
-            # From the first fresh minute on, only single minutes can be told apart from the fresh ones.
-            after_ns = min(int(fresh["start"][-1]) + MINUTE, stored_until_ns)
-            among = archive.bars(slot, kind, Grid(Session(grid.session.zone), Interval(1, "m")), first_ns, after_ns)
-            bars = join([bars, among.compress(~np.isin(among["time"], fresh["start"]))])
-            bars = join(
-                [
-                    bars,
-                    archive.bars(slot, kind, grid, after_ns, stored_until_ns)
-                    if after_ns < stored_until_ns
-                    else _NO_BARS,
-                ]
-            )
-            bars = bars.take(np.argsort(bars["time"]))
-        return join([*parts, bars])
+        # Among many fresh minutes, the stored ones are read singly and told apart. Around a few, each hole is read.
+        archive, starts = self._plant.archive, fresh["start"]
+        edges = [from_ns, *np.ravel([starts, starts + MINUTE], "F").tolist(), stored_until_ns]
+        parts = [bars]
+        if len(starts) > _HOLES_MAX:
+            singly = Grid(Session(grid.session.zone), Interval(1, "m"))
+            among = archive.bars(slot, kind, singly, edges[1], max(min(edges[-2], stored_until_ns), edges[1]))
+            parts.append(among.compress(~np.isin(among["time"], starts)))
+            del edges[2:-2]
+        for start_ns, end_ns in zip(edges[::2], edges[1::2], strict=True):
+            if start_ns < min(end_ns, stored_until_ns):
+                parts.append(archive.bars(slot, kind, grid, start_ns, min(end_ns, stored_until_ns)))
+        bars = join(parts)
+        return bars.take(np.argsort(bars["time"]))
 
     def _with_pending(self, memory: Open, pending: Ticks) -> Candles:
         """Add the pending ticks that arrived after the last one in their candle."""

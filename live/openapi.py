@@ -44,6 +44,7 @@ def document() -> dict[str, Any]:
         "/metrics": _operation("Prometheus metrics", [], "text/plain"),
         "/openapi.json": _operation("This document", [], json),
         "/ws": _operation("A WebSocket. The parameters make a first subscription", _parameters(Subscribe)),
+        "/api/load": _operation("The WebSocket of `ticklane load`. Its messages are private", []),
     }
     for name, kind in asking.READS.items():
         gets[f"/api/{name}"] = _operation(kind.__doc__ or name, _parameters(kind), *MEDIA_TYPES.values())

@@ -1,5 +1,6 @@
 """What reads can see, and how they find series in it."""
 
+import contextlib
 import difflib
 import threading
 import time
@@ -11,11 +12,12 @@ import numpy as np
 from lanes.engine import Engine
 from lanes.grid import FIRST_NS, LAST_NS
 from lanes.kernel import Bools, Records, brief
+from lanes.loading import TICK_KINDS, Kind
 from lanes.names import any_of
 from lanes.newest import ANY
-from lanes.notes import Gap
+from lanes.notes import Fill, Gap, unfilled
 from lanes.policy import Class
-from lanes.reading import Archive, ArchiveError
+from lanes.reading import Archive, ArchiveError, Listed
 from lanes.table import Name
 from lanes.tick import TICK, Ticks, join
 from live.asking import ReadError, Span, Time, bad
@@ -42,9 +44,9 @@ def pick(ticks: Ticks, slots: Records, wanted: Bools, picked: Ticks) -> int:
 class Plant:
     """Shared by the event loop and the readers' threads.
 
-    `floor_ns` gives the newest time that earlier runs may have stored, of a series or any. `spilled` gives the spans,
-    ends included, that wait on disk for a lane; while `is_recovering`, some are of earlier runs. `durable_behind` gives
-    the time from which the durable tier has yet to store ticks.
+    `floor_ns` gives the newest time that earlier runs or files may have stored, of a series or any. `spilled` gives
+    the spans, ends included, that wait on disk for a lane; while `is_recovering`, some are of earlier runs.
+    `durable_behind` gives the time from which the durable tier has yet to store ticks.
     """
 
     engine: Engine
@@ -58,8 +60,9 @@ class Plant:
     clock: Callable[[], int] = time.time_ns
     patience: threading.local = field(default_factory=threading.local)
     _stored_parts: dict[int, int] = field(default_factory=dict)
-    _stored_firsts: dict[int, int] = field(default_factory=dict)
-    _asked_heads: set[int] = field(default_factory=set)
+    _stored_firsts: dict[int, tuple[int, int | None]] = field(default_factory=dict)
+    _fills: dict[int, tuple[int, list[Fill]]] = field(default_factory=dict)
+    _learnt: dict[int, int] = field(default_factory=dict)
 
     def may_wait(self) -> None:
         """Go on only on a thread, and within the read's time limit."""
@@ -120,29 +123,39 @@ class Plant:
         names = sorted(self.matching(str(match), most))
         return [self.engine.table.intern(Name(name, None)) for name in names]
 
-    def matching(self, match: str, most: int) -> dict[str, tuple[int | None, int | None]]:
-        """Give the first and last time of each series that matches, as far as the store knows them."""
+    def matching(self, match: str, most: int) -> dict[str, Listed]:
+        """List the series that match, with what the store knows of them."""
         self.may_wait()
         found = {}
-        # Memory has every series unless earlier runs have stored some.
-        if self.has_past:
-            found = {series: (first_ns, last_ns) for series, first_ns, last_ns in self.archive.find(match, most + 1)}
+        try:
+            found = {listed.series: listed for listed in self.archive.find(match, most + 1)}
+        except ArchiveError:
+            # Memory has every series that has ticks, unless earlier runs or files have stored some.
+            if self.has_past:
+                raise
         pattern = any_of([match])
         for name in self.engine.table.names[:]:
-            if name.point is None and pattern.fullmatch(name.series):
-                found.setdefault(name.series, (None, None))
+            if name.point is None and name.series not in found and pattern.fullmatch(name.series):
+                found[name.series] = Listed(name.series, None, None)
         if len(found) > most:
             raise ReadError(413, "too_large", f"match: more than {most:,} series match. Narrow the pattern.")
         return found
 
     def stored_first_ns(self, head: int) -> int:
-        """Give a time before which earlier runs have stored nothing of a series."""
-        if head not in self._stored_firsts and self.has_past:
-            if self.is_recovering():
-                return FIRST_NS
-            first_ns = self.archive.first_minute(int(self.engine.table.slots["id"][head]))
-            self._stored_firsts[head] = LAST_NS if first_ns is None else first_ns
-        return self._stored_firsts.get(head, LAST_NS)
+        """Give a time before which earlier runs and files have stored nothing of a series."""
+        if not self.has_past:
+            return LAST_NS
+        if self.is_recovering():
+            return FIRST_NS
+        first_ns = self._recall(self._stored_firsts, head, lambda identity: self.archive.first_minute(identity))
+        return LAST_NS if first_ns is None else first_ns
+
+    def _recall[T](self, kept: dict[int, tuple[int, T]], head: int, ask: Callable[[int], T]) -> T:
+        """Ask the store about a series once, and again after each change that memory has not seen."""
+        changes = self.engine.backfills.changes(head)
+        if head not in kept or kept[head][0] != changes:
+            kept[head] = changes, ask(int(self.engine.table.slots["id"][head]))
+        return kept[head][1]
 
     def covers(self, head: int, from_ns: int) -> bool:
         """Tell whether the window has every tick of a series from a time on."""
@@ -163,11 +176,12 @@ class Plant:
 
     def learn(self, heads: list[int]) -> None:
         """Find out, once, which points and parts earlier runs have stored for some series."""
-        if (new := [head for head in heads if head not in self._asked_heads]) and self.has_past:
+        changes = {head: self.engine.backfills.changes(head) for head in heads}
+        if (new := [head for head in heads if self._learnt.get(head) != changes[head]]) and self.has_past:
             is_final = not self.is_recovering()
             self._stored_parts.update(self.archive.parts(np.array(new)))
             new = new if is_final else []
-        self._asked_heads.update(new)
+        self._learnt.update((head, changes[head]) for head in new)
 
     def parts(self, slot: int) -> int:
         """Give the parts that a slot has had, which is all of them once its series has been learnt."""
@@ -206,13 +220,21 @@ class Plant:
         spans = [(first_ns, last_ns) for first_ns, last_ns in spans if first_ns < to_ns and last_ns >= from_ns]
         return [Gap(min(spans)[0], max(last_ns for _, last_ns in spans) + 1, "backlog")] if spans else []
 
-    def recorded_gaps(self, head: int, from_ns: int, to_ns: int, *, in_window: bool = False) -> list[Gap]:
+    def recorded_gaps(
+        self, head: int, from_ns: int, to_ns: int, kind: Kind | None, *, in_window: bool = False
+    ) -> list[Gap]:
         notes, series = self.engine.notes, self.name(head)
         gaps = notes.gaps_of(series, from_ns, to_ns)
         if from_ns < notes.known_since_ns and not in_window:
             gaps = list(
                 ({gap.id: gap for gap in self.archive.gaps(series, from_ns, to_ns)} | {g.id: g for g in gaps}).values()
             )
+        if gaps and self.has_past:
+            # With the store away, a gap is shown whether or not it has been filled.
+            with contextlib.suppress(ArchiveError):
+                fills = self._recall(self._fills, head, lambda identity: self.archive.fills(identity))
+                parts = (part for gap in gaps for part in unfilled(gap, fills, [kind] if kind else TICK_KINDS))
+                gaps = [part for part in parts if part.to_ns > from_ns and part.from_ns < to_ns] if fills else gaps
         return gaps
 
 

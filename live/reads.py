@@ -98,7 +98,7 @@ class Reads:
                 503, "store_away", f"The store did not confirm the deletion: {error}. Run it again."
             ) from None
         finally:
-            self.latest.forget(head)
+            plant.engine.backfills.note([head])
 
     def _patiently[T](self, work: Callable[[], T], deadline: float) -> T:
         self.plant.patience.deadline = deadline
@@ -137,7 +137,9 @@ class Reads:
 
     def catalogue(self, match: str) -> list[dict[str, Any]]:
         table, rows = self.plant.engine.table, []
-        for series, (first_ns, last_ns) in sorted(self.plant.matching(match, asking.LISTED_MAX).items()):
+        for series, first_ns, last_ns, description, tick_size in sorted(
+            self.plant.matching(match, asking.LISTED_MAX).values()
+        ):
             if (head := table.find(series)) is not None and (newest_ns := int(table.slots["last"][head])) != NEVER:
                 first_ns = min(int(table.slots["first"][head]), LATEST if first_ns is None else first_ns)
                 last_ns = max(newest_ns, NEVER if last_ns is None else last_ns)
@@ -145,5 +147,6 @@ class Reads:
             subject = f"live.{chosen}.{subject_tail(series)}"
             rows.append(
                 {"series": series, "class": chosen, "subject": subject, "first_seen": first_ns, "last_seen": last_ns}
+                | {"description": description, "tick_size": tick_size}
             )
         return rows

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lanes.grid import FIRST_NS, LAST_NS, Grid
+from lanes.reading import Listed
 from lanes.session import Session
 from lanes.units import DAY, SECOND
 from live import asking
@@ -67,9 +68,10 @@ class Udf:
 
     def search(self, query: Mapping[str, str]) -> list[dict[str, str]]:
         text, exchange = query.get("query", "").casefold(), query.get("exchange", "")
-        names = sorted(name for name in self._plant.matching("*", asking.LISTED_MAX) if text in name.casefold())
-        names = [name for name in names if not exchange or name.partition(":")[0] == exchange]
-        return [self._describe(name) for name in names[: min(max(_integer(query, "limit", 30), 1), _FOUND_MAX)]]
+        listed = self._plant.matching("*", asking.LISTED_MAX).values()
+        found = sorted(one for one in listed if text in f"{one.series} {one.description or ''}".casefold())
+        found = [one for one in found if not exchange or one.series.partition(":")[0] == exchange]
+        return [self._describe(one) for one in found[: min(max(_integer(query, "limit", 30), 1), _FOUND_MAX)]]
 
     def symbols(self, query: Mapping[str, str]) -> dict[str, Any]:
         head = self._head(query)
@@ -79,16 +81,19 @@ class Udf:
             self._reads.candles.chart(head, asking.Candles(of="trade")), FIRST_NS, LAST_NS, 100
         )[0]
         prices = [last[key] for key in ("price", "bid", "ask") if key in last] + bars["close"].tolist()
+        [listed] = self._plant.archive.find(series, 1, exact=True) or [Listed(series, None, None)]
+        prices = [listed.tick_size] if listed.tick_size else prices
         decimals = max(
             (len(np.format_float_positional(p, 10, fractional=False).partition(".")[2]) for p in prices), default=2
         )
-        return self._describe(series) | {
+        scale = 10 ** min(max(decimals, 2), _DECIMALS_MAX)
+        return self._describe(listed) | {
             "name": series.partition(":")[2],
             "listed_exchange": series.partition(":")[0],
             "session": _session_text(session),
             "timezone": "Etc/UTC" if session.zone.key == "UTC" else session.zone.key,
-            "minmov": 1,
-            "pricescale": 10 ** min(max(decimals, 2), _DECIMALS_MAX),
+            "minmov": max(round((listed.tick_size or 0) * scale), 1),
+            "pricescale": scale,
             "format": "price",
             **dict.fromkeys(("has_seconds", "has_intraday", "has_daily", "has_weekly_and_monthly"), True),
             "supported_resolutions": RESOLUTIONS,
@@ -124,14 +129,14 @@ class Udf:
         earlier = bars if count > 0 else before(FIRST_NS, min(from_ns, to_ns), 1)
         return {"s": "no_data"} | ({"nextTime": int(earlier["time"][0]) // SECOND} if len(earlier) else {})
 
-    def _describe(self, series: str) -> dict[str, str]:
-        source, _, symbol = series.partition(":")
+    def _describe(self, listed: Listed) -> dict[str, str]:
+        source, _, symbol = (series := listed.series).partition(":")
         kind = self._plant.engine.table.policy.class_of(series).name
         return {
             "symbol": symbol,
             "ticker": series,
             "full_name": series,
-            "description": series,
+            "description": listed.description or series,
             "exchange": source,
             "type": kind,
         }

@@ -9,11 +9,12 @@ from lanes.bars import Bars
 from lanes.candle import Candles
 from lanes.grid import Grid
 from lanes.kernel import Int64s, Records
-from lanes.notes import Gap
+from lanes.notes import Fill, Gap
 from lanes.reading import ArchiveError, Listed, Query
 from lanes.table import SeriesTable
 from lanes.tick import Ticks
-from store import levels, minutes, notes, ticks
+from lanes.units import DAY
+from store import levels, loads, minutes, notes, ticks
 from store.database import Database, Session
 from store.errors import StoreAwayError, StoreRefusedError
 from store.schema import Connection, scalar
@@ -33,7 +34,8 @@ class StoreArchive:
     def find(self, pattern: str, most: int, *, exact: bool = False) -> list[Listed]:
         source, _, symbol = pattern.partition(":")
         where = "(source, symbol) = (%s, %s)" if exact else "source || ':' || symbol like %s"
-        query = f"""select source || ':' || symbol collate "C", first_ns, last_ns from ticklane_private.series
+        query = f"""select source || ':' || symbol collate "C", first_ns, last_ns, description, tick_size
+            from ticklane_private.series
             where {where} order by 1 limit %s"""
         parameters = [source, symbol, most] if exact else [pattern.translate(_LIKE), most]
         return self._ask(lambda connection: [Listed(*row) for row in connection.execute(query, parameters)])
@@ -42,8 +44,12 @@ class StoreArchive:
         return self._ask(lambda connection: minutes.read_parts(connection, self._table, heads))
 
     def first_minute(self, identity: int) -> int | None:
-        query = """select min((select min(start_ns) from ticklane_private.minutes m
-            where (m.series, m.point) = (p.series, p.point))) from ticklane_private.points p where series = %s"""
+        query = f"""select min(least(
+                (select min(start_ns) from ticklane_private.minutes m where (m.series, m.point) = (p.series, p.point)),
+                (select min(first.ns) from generate_series(0, 3) as k cross join lateral (
+                    select min(start_ns) - {DAY} * (k / 2) as ns from ticklane_private.bars b
+                    where (b.series, b.point, kind, daily) = (p.series, p.point, k %% 2, k > 1)) as first)))
+            from ticklane_private.points p where series = %s"""
         first_ns: int | None = self._ask(lambda connection: scalar(connection, query, [identity]))
         return first_ns
 
@@ -67,6 +73,9 @@ class StoreArchive:
 
     def gaps(self, series: str, from_ns: int, to_ns: int) -> list[Gap]:
         return self._ask(lambda connection: notes.gaps_of(connection, series, from_ns, to_ns))
+
+    def fills(self, identity: int) -> list[Fill]:
+        return self._ask(lambda connection: loads.fills_of(connection, identity))
 
     def expired(self, series: str) -> Gap | None:
         source, _, symbol = series.partition(":")

@@ -1,44 +1,89 @@
 """The table of series."""
 
 import contextlib
+import itertools
+from collections.abc import Mapping
 
 import numpy as np
 import orjson
 
 from lanes.grid import layout
-from lanes.kernel import Int32s
-from lanes.names import subject_tail
+from lanes.kernel import Int32s, Int64s
+from lanes.loading import Listing
+from lanes.names import series_id, subject_tail
+from lanes.policy import Policy
 from lanes.table import Name, SeriesTable, TableFullError
 from lanes.tick import LATEST, NEVER
 from store.schema import Connection
 
 _ROWS_AT_ONCE = 5_000
-_INSERT = """insert into ticklane_private.series as s (id, source, symbol, class, subject, first_ns, last_ns, layout)
-    select (r->>0)::int8, r->>1, r->>2, r->>3, r->>4, (r->>5)::int8, (r->>6)::int8, (r->>7)::int8
-    from jsonb_array_elements(%s::jsonb) as r order by 1 on conflict (id) """
-_UPDATE = """do update set class = excluded.class, subject = excluded.subject, updated = now(),
-    first_ns = least(s.first_ns, excluded.first_ns), last_ns = greatest(s.last_ns, excluded.last_ns)"""
+_INSERT = """insert into ticklane_private.series as s
+        (id, source, symbol, class, subject, layout, first_ns, last_ns, description, tick_size, updated)
+    select (r->>0)::int8, r->>1, r->>2, r->>3, r->>4, (r->>5)::int8, (r->>6)::int8, (r->>7)::int8, r->>8,
+        (r->>9)::float8, {} from jsonb_array_elements(%s::jsonb) as r order by 1 on conflict (id) {}"""
+_WIDEN = (
+    "do update set first_ns = least(s.first_ns, excluded.first_ns), last_ns = greatest(s.last_ns, excluded.last_ns)"
+)
+_ADD = _INSERT.format("now()", "do nothing")
+_UPDATE = _INSERT.format("now()", f"{_WIDEN}, class = excluded.class, subject = excluded.subject, updated = now()")
+# `updated` tells which series are being fed, so files leave it alone.
+_LOAD = _INSERT.format("to_timestamp(0)", _WIDEN)
+_DESCRIBE = _INSERT.format(
+    "to_timestamp(0)",
+    """do update set description = coalesce(excluded.description, s.description),
+        tick_size = coalesce(excluded.tick_size, s.tick_size)""",
+)
+
+
+def _insert(connection: Connection, statement: str, policy: Policy, found: Mapping[str, tuple[object, ...]]) -> None:
+    """Write series with their first and last time, description and tick size, as far as those are given."""
+    layouts = {chosen.name: layout(chosen.session) for chosen in policy.classes}
+    for some in itertools.batched(sorted((series_id(series), series) for series in found), _ROWS_AT_ONCE, strict=False):
+        rows = []
+        for identity, series in some:
+            chosen = policy.class_of(series).name
+            subject = f"live.{chosen}.{subject_tail(series)}"
+            rows.append((identity, *series.split(":", 1), chosen, subject, layouts[chosen], *found[series]))
+        connection.execute(statement, [orjson.dumps(rows).decode()])
 
 
 def save(connection: Connection, table: SeriesTable, heads: Int32s, *, update: bool) -> None:
     """Add series. With `update`, also bring the class and span of known ones up to date."""
-    heads = heads[np.argsort(table.slots["id"][heads])]
-    for start in range(0, len(heads), _ROWS_AT_ONCE):
-        _save_some(connection, table, heads[start : start + _ROWS_AT_ONCE], update=update)
+    found = {
+        table.names[head].series: (None if first == LATEST else first, None if last == NEVER else last)
+        for head, (first, last) in zip(heads.tolist(), table.slots[["first", "last"]][heads].tolist(), strict=True)
+    }
+    _insert(connection, _UPDATE if update else _ADD, table.policy, found)
 
 
-def _save_some(connection: Connection, table: SeriesTable, heads: Int32s, *, update: bool) -> None:
-    policy, rows = table.policy, []
-    layouts = {chosen.name: layout(chosen.session) for chosen in policy.classes}
-    for head, (identity, first, last) in zip(
-        heads.tolist(), table.slots[["id", "first", "last"]][heads].tolist(), strict=True
-    ):
-        series = table.names[head].series
-        source, _, symbol = series.partition(":")
-        chosen = policy.class_of(series).name
-        span = (None if first == LATEST else first, None if last == NEVER else last)
-        rows.append((identity, source, symbol, chosen, f"live.{chosen}.{subject_tail(series)}", *span, layouts[chosen]))
-    connection.execute(_INSERT + (_UPDATE if update else "do nothing"), [orjson.dumps(rows).decode()])
+def widen(connection: Connection, table: SeriesTable, heads: Int64s, spans: list[tuple[int, int]]) -> None:
+    """Add the series of a file, and take in its spans."""
+    found: dict[str, tuple[int, int]] = {}
+    for head, (first_ns, last_ns) in zip(heads.tolist(), spans, strict=True):
+        known = found.get(series := table.names[head].series, (first_ns, last_ns))
+        found[series] = min(known[0], first_ns), max(known[1], last_ns)
+    _insert(connection, _LOAD, table.policy, found)
+
+
+def narrow(connection: Connection, names: list[str]) -> None:
+    """Work out the spans of some series again, after a load has been withdrawn."""
+    edge = """(select {0}(ns) from ticklane_private.points p cross join lateral (
+        (select coalesce({1}(trade_{2}_ns, mid_{2}_ns), start_ns) as ns from ticklane_private.minutes m
+            where (m.series, m.point) = (p.series, p.point) order by start_ns {3} limit 1)
+        union all select {0}(start_ns) from ticklane_private.bars b where (b.series, b.point) = (p.series, p.point)
+    ) as edges where p.series = s.id)"""
+    connection.execute(
+        f"""update ticklane_private.series s set first_ns = {edge.format("min", "least", "open", "asc")},
+            last_ns = {edge.format("max", "greatest", "close", "desc")}
+        where id in (select id from ticklane_private.series where id = any(%s::int8[]) order by id for update)""",
+        [list(map(series_id, names))],
+    )
+
+
+def describe(connection: Connection, policy: Policy, listings: list[Listing]) -> None:
+    _insert(
+        connection, _DESCRIBE, policy, {one.series: (None, None, one.description, one.tick_size) for one in listings}
+    )
 
 
 def recent(connection: Connection, most: int) -> list[tuple[str, bool]]:

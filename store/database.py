@@ -13,9 +13,9 @@ from psycopg.conninfo import conninfo_to_dict
 
 from lanes.table import SeriesTable
 from store import ledger
-from store.errors import StoreAwayError, StoreRefusedError
+from store.errors import OccupiedError, StoreAwayError, StoreRefusedError
 from store.recovery import recover_candles
-from store.schema import Connection, migrate
+from store.schema import Connection, Lock, holding, migrate
 
 # A URL may override each of these.
 _DEFAULTS = {
@@ -47,7 +47,9 @@ def connection_options(url: str) -> dict[str, Any]:
 class Database:
     """Shared by every thread. The first session to connect takes over from the instance's last run."""
 
-    def __init__(self, url: str, who: ledger.Identity, table: SeriesTable) -> None:
+    def __init__(self, url: str, who: ledger.Identity, table: SeriesTable, *, only_alone: bool = False) -> None:
+        """With `only_alone`, it takes over from nobody who is still connected."""
+        self._only_alone = only_alone
         self.options = connection_options(url)
         self.who = who
         self.start: ledger.Start | None = None
@@ -60,13 +62,20 @@ class Database:
             progress()
             migrate(connection)
             if not self.start:
-                started = ledger.start(connection, self.who, self._table.lanes)
+                with holding(connection, Lock.START):
+                    if self._only_alone and (others := ledger.others(connection, self.who)):
+                        raise OccupiedError(others)
+                    started = ledger.start(connection, self.who, self._table.lanes)
                 recover_candles(connection, self.who.instance, self._table, progress)
                 self.start = started
         ledger.check_fence(connection, self.who, self.start)
 
+    def drop(self, session: Session) -> None:
+        session.close()
+        self.sessions.remove(session)
+
     def cut_silent(self) -> None:
-        for session in self.sessions:
+        for session in self.sessions[:]:
             session.cut_if_silent()
 
 

@@ -14,3 +14,11 @@ class FencedError(StoreRefusedError):
 
     def __init__(self, instance: str) -> None:
         super().__init__(f"Another daemon named {instance!r} has started on this store, so this one stops.")
+
+
+class OccupiedError(StoreRefusedError):
+    """Another run is writing the store. `daemons` names those that are not just loading files."""
+
+    def __init__(self, applications: list[str]) -> None:
+        super().__init__("Another process is writing this store.")
+        self.daemons = sorted({name.split()[1] for name in applications if name.endswith(" keep")})

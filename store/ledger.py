@@ -59,6 +59,13 @@ def _end_sessions(connection: Connection, prefix: str, but: str) -> None:
     )
 
 
+def others(connection: Connection, who: Identity) -> list[str]:
+    """List the applications of every other run that is connected to the store."""
+    query = """select application_name from pg_stat_activity where datname = current_database()
+        and starts_with(application_name, 'ticklane ') and not starts_with(application_name, %s)"""
+    return [name for (name,) in connection.execute(query, [who.application()])]
+
+
 def _last_number(connection: Connection, instance: str, lane: int) -> int:
     query = "select coalesce(max(number), 0) from ticklane_private.batches where instance = %s and lane = %s"
     return int(scalar(connection, query, [instance, lane]))

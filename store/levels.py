@@ -6,14 +6,14 @@ import time
 
 import numpy as np
 
-from lanes.bars import BAR, BAR_FLOATS, Bars, roll, to_bars
+from lanes.bars import BAR, BAR_FLOATS, IMPORTED, Bars, roll, to_bars
 from lanes.candle import FLOATS, KINDS, TRADES
 from lanes.grid import LEVELS, Grid, best_level, layout, whole_sessions
 from lanes.policy import Policy
 from lanes.table import Name, SeriesTable, TableFullError
 from lanes.tick import NEVER, join
 from lanes.units import DAY
-from store import minutes
+from store import imported, minutes
 from store.arrays import aggregates, array, unpack
 from store.schema import Connection
 
@@ -77,18 +77,23 @@ def read(
             candles = minutes.between(
                 connection, table, slot, max(start_ns, from_ns), min(end_ns, to_ns), _COLUMNS[kind]
             )
-            parts.append(to_bars(candles, kind))
+            span = max(start_ns, from_ns), min(end_ns, to_ns)
+            parts.append(imported.with_minutes(connection, table, slot, kind, span, to_bars(candles, kind)))
+    if not grid.interval.step_ns:
+        parts.append(imported.days(connection, table, slot, kind, grid.session, (from_ns, to_ns)))
     bars = join([np.empty(0, BAR), *parts])
     return bars.take(np.argsort(bars["time"]))
 
 
-def _roll_day(connection: Connection, table: SeriesTable, slot: int, day: int) -> None:
+def _roll_day(connection: Connection, table: SeriesTable, slot: int, parts_had: int, day: int) -> None:
     session, key = table.policy.class_of(table.names[slot].series).session, minutes.key(table, slot)
     span = whole_sessions(session, day)
     candles = minutes.between(connection, table, slot, *span, (*_COLUMNS[0], *_COLUMNS[1]))
     parts, tags = [], []
     for kind in range(len(KINDS)):
         bars = to_bars(candles, kind)
+        if parts_had & IMPORTED << kind:
+            bars = imported.with_minutes(connection, table, slot, kind, span, bars)
         for level, interval in enumerate(LEVELS):
             parts.append(bars := roll(bars, Grid(session, interval).starts(bars["time"])))
             tags += [(level, kind)] * len(bars)
@@ -129,14 +134,15 @@ class Roller:
         if self._relaid:
             return True
         due = connection.execute(
-            """select source || ':' || symbol, point, day from ticklane_private.unrolled
+            """select source || ':' || symbol, point, parts, day from ticklane_private.unrolled
+            left join ticklane_private.points using (series, point)
             join ticklane_private.series on id = series
             where day < %(today)s and series %% %(lanes)s = %(lane)s order by day limit 20""",
             own,
         ).fetchall()
         with contextlib.suppress(TableFullError), connection.transaction():
-            for series, point, day in due:
-                _roll_day(connection, table, table.intern(Name(series, point or None)), day)
+            for series, point, parts, day in due:
+                _roll_day(connection, table, table.intern(Name(series, point or None)), parts or 0, day)
                 if time.monotonic() > deadline:
                     break
             return bool(due)
@@ -159,7 +165,9 @@ class Roller:
         connection.execute(
             f"""with old as (delete from ticklane_private.levels where series = %(id)s),
             marks as (insert into ticklane_private.unrolled (series, point, day)
-                select distinct series, point, floor(start_ns / {DAY}.0) from ticklane_private.minutes
+                select distinct series, point, floor(start_ns / {DAY}.0) from (
+                    select series, point, start_ns from ticklane_private.minutes
+                    union all select series, point, start_ns from ticklane_private.bars where not daily) as both_kinds
                 where series = %(id)s on conflict do nothing)
             update ticklane_private.series set layout = %(layout)s where id = %(id)s""",
             {"id": identity, "layout": new},

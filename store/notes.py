@@ -25,9 +25,15 @@ def save_gaps(connection: Connection, gaps: list[Gap]) -> None:
 def save_rejects(connection: Connection, rejects: list[Reject]) -> None:
     connection.execute(
         """insert into ticklane_private.rejects
-        select * from unnest(%s::int8[], %s::text[], %s::text[], %b::bytea[]) on conflict do nothing""",
+        select * from unnest(%s::int8[], %s::text[], %s::text[], %b::bytea[], %s::text[]) on conflict do nothing""",
         list(map(list, zip(*rejects, strict=True))),
     )
+
+
+def remove_rejects(connection: Connection, first: int, last: int) -> int:
+    return connection.execute(
+        "delete from ticklane_private.rejects where arrival between %s and %s", [first, last]
+    ).rowcount
 
 
 def save_events(connection: Connection, instance: str, events: list[Event]) -> None:

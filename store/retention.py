@@ -15,7 +15,7 @@ from store import ledger, notes
 from store.arrays import array
 from store.database import Database, Session
 from store.errors import StoreAwayError
-from store.schema import Connection, day_start, drop_day, is_partitioned, scalar, stored_days
+from store.schema import Connection, day_start, drop_day, is_partitioned, may_compress, scalar, stored_days
 
 log = logging.getLogger("ticklane")
 
@@ -57,7 +57,7 @@ class Retention:
             self._expire(connection, policy, now_ns)
             ledger.prune(connection, self._database.who.instance, self._oldest_spilled())
             notes.prune(connection)
-            if scalar(connection, "select current_setting('timescaledb.license', true)") == "timescale":
+            if may_compress(connection):
                 self.session.expect_reply(6 * _HOUR_S)
                 _compress(connection, now_ns // DAY - _COMPRESS_AFTER_DAYS)
 

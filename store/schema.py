@@ -1,7 +1,8 @@
 """Versioned migrations, and the day-long chunks that hold ticks."""
 
+import contextlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 from enum import IntEnum
 from pathlib import Path
@@ -26,12 +27,24 @@ class Lock(IntEnum):
 
     SCHEMA = 0x7469636B6C6E_0001
     OWN_SERIES = 0x7469636B6C6E_0002
+    START = 0x7469636B6C6E_0003
 
 
 def lock(connection: Connection, which: Lock, *, shared: bool = False) -> None:
     """Hold a lock until the transaction ends."""
     function = sql.SQL("pg_advisory_xact_lock_shared" if shared else "pg_advisory_xact_lock")
     connection.execute(sql.SQL("select {}({})").format(function, int(which)))
+
+
+@contextlib.contextmanager
+def holding(connection: Connection, which: Lock) -> Iterator[None]:
+    """Hold a lock across transactions."""
+    connection.execute("select pg_advisory_lock(%s)", [int(which)])
+    try:
+        yield
+    finally:
+        if not connection.broken:
+            connection.execute("select pg_advisory_unlock(%s)", [int(which)])
 
 
 def scalar(connection: Connection, query: str | sql.Composed, parameters: Any = None, *, binary: bool = False) -> Any:
@@ -88,6 +101,11 @@ def migrate(connection: Connection) -> None:
 def is_partitioned(connection: Connection) -> bool:
     """Tell whether ticks are in PostgreSQL's own partitions, and not in a hypertable."""
     return bool(scalar(connection, "select relkind = 'p' from pg_class where oid = 'ticklane_private.ticks'::regclass"))
+
+
+def may_compress(connection: Connection) -> bool:
+    """Tell whether TimescaleDB runs under the licence that has compression."""
+    return bool(scalar(connection, "select current_setting('timescaledb.license', true)") == "timescale")
 
 
 def day_start(day: int) -> datetime:

@@ -1,5 +1,6 @@
 """Reads stored ticks."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,10 @@ from lanes.kernel import Int64s
 from lanes.newest import ASK_SIDE, BID_SIDE, PART_COLUMNS, TOTAL, TRADE
 from lanes.reading import Order, Query
 from lanes.table import NO_SLOT, SeriesTable
-from lanes.tick import BUY, NEVER, NO_SIDE, SELL, VALUES, Ticks, blank_ticks, in_order, join
+from lanes.tick import BUY, LATEST, NEVER, NO_SIDE, SELL, VALUES, Ticks, blank_ticks, in_order, join
 from lanes.units import DAY
 from store.arrays import aggregates, array, unpack, unpack_times
-from store.schema import Connection, timestamp
+from store.schema import Connection, scalar, timestamp
 
 _COLUMNS = ("time", "nanos", "arrival", "seq", "buy", *VALUES)
 _OWN = ", ".join(f"t.{column}" for column in _COLUMNS)
@@ -23,8 +24,8 @@ _HAS = {
     ASK_SIDE: "(t.ask is not null or t.ask_size = 0)",
     TOTAL: "t.total_volume is not null",
 }
-_KINDS = {None: "true", "trades": _HAS[TRADE], "quotes": f"({_HAS[BID_SIDE]} or {_HAS[ASK_SIDE]})"}
-_TIME_NS = "ticklane_private.to_ns(t.time, t.nanos)"
+KINDS = {None: "true", "trades": f"({_HAS[TRADE]})", "quotes": f"({_HAS[BID_SIDE]} or {_HAS[ASK_SIDE]})"}
+TIME_NS = "ticklane_private.to_ns(t.time, t.nanos)"
 
 
 def fetch(connection: Connection, rows: str, parameters: Any, *, parts: int = -1) -> Ticks:
@@ -75,10 +76,10 @@ def page(connection: Connection, table: SeriesTable, query: Query, most: int) ->
     own = "coalesce(t.point, '') = %(point)s" if len(points) == 1 else "%(slots)s::jsonb ? coalesce(t.point, '')"
     # Only the two edge microseconds need the exact, slower comparison.
     rows = f"""select {slot} as slot, t.* from ticklane_private.ticks t
-        where t.series = %(series)s and t.time between %(from)s and %(to)s and {own} and {_KINDS[query.kind]}
-            and (t.time < %(to)s or {_TIME_NS} < %(to_ns)s)
+        where t.series = %(series)s and t.time between %(from)s and %(to)s and {own} and {KINDS[query.kind]}
+            and (t.time < %(to)s or {TIME_NS} < %(to_ns)s)
             and (t.time > %(from)s
-                or ({_TIME_NS}, coalesce(t.seq, {NEVER + 1} - 1), t.arrival) > (%(time)s, %(seq)s, %(arrival)s))
+                or ({TIME_NS}, coalesce(t.seq, {NEVER + 1} - 1), t.arrival) > (%(time)s, %(seq)s, %(arrival)s))
         order by t.time fetch first (%(most)s) rows with ties"""
     return in_order(fetch(connection, rows, parameters, parts=query.parts))
 
@@ -89,20 +90,55 @@ class Removed(NamedTuple):
     span: tuple[int, int]
 
 
-def remove(connection: Connection, table: SeriesTable, slots: Int64s, from_ns: int, to_ns: int) -> Removed:
-    """Delete a span of some slots of one series."""
-    points = {table.names[slot].point or "": slot for slot in slots.tolist()}
-    rows = connection.execute(
-        f"""with gone as (
-            delete from ticklane_private.ticks t
-            where t.series = %s and coalesce(t.point, '') = any(%s) and t.time between %s and %s
-                and {_TIME_NS} between %s and %s
-            returning coalesce(t.point, '') as point, {_TIME_NS} as time_ns)
-        select point, count(*), min(time_ns), max(time_ns) from gone group by point""",
-        [int(table.slots["id"][slots[0]]), list(points), timestamp(from_ns), timestamp(to_ns), from_ns, to_ns - 1],
-    ).fetchall()
+@dataclass(frozen=True, slots=True)
+class Removal:
+    """A span of some slots of one series. With a `kind`, a tick that is of both kinds keeps the other.
+
+    Only ticks within `arrivals` go, and none within `spared`. With `most`, it ends at the time of that tick.
+    """
+
+    slots: Int64s
+    from_ns: int
+    to_ns: int
+    kind: str | None = None
+    arrivals: tuple[int, int] = (0, LATEST)
+    spared: tuple[int, int] = (0, 0)
+    most: int | None = None
+
+
+_STRIPPED = {
+    None: ("false", "price = price"),
+    "trades": (KINDS["quotes"], "price = null, size = null, buy = null, total_volume = null"),
+    "quotes": (KINDS["trades"], "bid = null, ask = null, bid_size = null, ask_size = null"),
+}
+
+
+def remove(connection: Connection, table: SeriesTable, removal: Removal) -> Removed:
+    points = {table.names[slot].point or "": slot for slot in removal.slots.tolist()}
+    chosen = f"""t.series = %s and coalesce(t.point, '') = any(%s) and {KINDS[removal.kind]}
+        and t.arrival between %s and %s and t.arrival not between %s and %s and {TIME_NS} between %s and %s
+        and t.time between %s and %s"""
+    values = [int(table.slots["id"][removal.slots[0]]), list(points), *removal.arrivals, *removal.spared]
+    values += [removal.from_ns, removal.to_ns - 1, timestamp(removal.from_ns), timestamp(removal.to_ns)]
+    if removal.most:
+        query = f"select time from ticklane_private.ticks t where {chosen} order by time offset %s limit 1"
+        values[-1] = scalar(connection, query, [*values, removal.most - 1]) or values[-1]
+    has_other, cleared = _STRIPPED[removal.kind]
+    found = f"returning coalesce(t.point, '') as point, {TIME_NS} as time_ns"
+    # The two go one after the other, since a hypertable takes one change to a statement.
+    rows = [
+        row
+        for change in (
+            f"delete from ticklane_private.ticks t where {chosen} and {has_other} is not true",
+            f"update ticklane_private.ticks t set {cleared} where {chosen}",
+        )[: 1 + bool(removal.kind)]
+        for row in connection.execute(
+            f"with gone as ({change} {found}) select point, count(*), min(time_ns), max(time_ns) from gone group by 1",
+            values,
+        )
+    ]
     span = min((row[2] for row in rows), default=0), max((row[3] for row in rows), default=0)
-    return Removed(sum(row[1] for row in rows), np.array([points[row[0]] for row in rows], np.int64), span)
+    return Removed(sum(row[1] for row in rows), np.unique([points[row[0]] for row in rows]).astype(np.int64), span)
 
 
 def between(connection: Connection, table: SeriesTable, slots: Int64s, from_ns: int, to_ns: int) -> Ticks:
@@ -127,7 +163,7 @@ def newest(connection: Connection, table: SeriesTable, slots: Int64s, parts: Int
                 rows = f"""select n.slot, t.* from {NAMED} cross join lateral (
                     select * from ticklane_private.ticks t
                     where t.series = n.series and coalesce(t.point, '') = n.point and {has}
-                        and t.time between %s and %s and {_TIME_NS} between %s and %s
+                        and t.time between %s and %s and {TIME_NS} between %s and %s
                     order by t.time desc fetch first 1 row with ties) t"""
                 span = [timestamp(first_ns), timestamp(last_ns), first_ns, last_ns]
                 found.append(fetch(connection, rows, [*names(table, wanted), *span]))

@@ -1,33 +1,38 @@
 """One lane's transactions on TimescaleDB, or on plain PostgreSQL."""
 
+import contextlib
 import logging
 import time
+from collections.abc import Iterator
 
 import numpy as np
 import orjson
 import psycopg
 
+from lanes.bars import Bars
 from lanes.duplicates import Written, firsts
 from lanes.engine import Engine
 from lanes.kernel import Bools, Int64s
 from lanes.lane import Batch
+from lanes.loading import Load
 from lanes.notes import Gap
 from lanes.table import STORE_CANDLES
 from lanes.tick import LATEST, NEVER, Reject, Ticks, plain_fields
 from lanes.units import DAY
-from store import catalogue, ledger, notes, twins
+from store import catalogue, imported, ledger, loads, notes, twins
 from store.candler import Candler
 from store.copy import Encoder
 from store.database import Database, Session
 from store.levels import Roller
-from store.schema import TICKS, Connection, Lock, add_partitions, chunk_of, is_partitioned, lock
-from store.ticks import remove
-from store.writer import BATCH_ROWS_MAX, SAVE_CANDLES, Outcome, days_of
+from store.schema import TICKS, Connection, Lock, add_partitions, chunk_of, is_partitioned, lock, may_compress
+from store.sink import BATCH_ROWS_MAX, FILES, SAVE_CANDLES, Outcome, days_of
+from store.ticks import Removal, Removed, remove
 
 log = logging.getLogger("ticklane")
 
 # The spans of this many batches are remembered, in case a failover undoes them.
 _SPANS = 1 << 16
+_MANY_ROWS = 20_000
 # Errors about a row: bad data, a broken constraint, or a trigger's exception.
 _ROW_ERRORS = (psycopg.DataError, psycopg.IntegrityError, psycopg.errors.RaiseException)
 
@@ -51,7 +56,9 @@ class TimescaleSink:
         self._number = 0
         self._partitions: set[int] | None = None
         self._target = TICKS
-        self._chunk: tuple[int, str | None] = 0, None
+        self._chunks: dict[int, str | None] = {}
+        self._may_compress = True
+        self._share = engine.lanes[lane].share
         self._suspects_rows = False
         self._candler = Candler(engine.table, engine.minutes, lane, self.session.expect_reply)
         self._roller = Roller(engine.table, lane)
@@ -65,7 +72,7 @@ class TimescaleSink:
         with self.session.use() as connection:
             assert self._database.start
             self._floor_ns = max(self._floor_ns, self._database.start.newest_ns)
-            self._chunk = 0, None
+            self._chunks, self._may_compress = {}, may_compress(connection)
             self._candler.floor_ns = self._floor_ns
             self._partitions = set() if is_partitioned(connection) else None
             number = self._number or self._database.start.numbers[self._lane]
@@ -107,14 +114,29 @@ class TimescaleSink:
         with self.session.use() as connection:
             return self._roller.turn(connection, time.time_ns())
 
-    def stage_removal(self, slots: Int64s, from_ns: int, to_ns: int) -> int:
-        with self.session.use(patient=True) as connection:
-            self._begin(connection, "delete", 0, 0, None)
-            self._new_heads, self._unsaved = self._new_heads[:0], self._candler.unsaved_span
-            removed = remove(connection, self._table, slots, from_ns, to_ns)
-            if removed.count:
+    def stage_removal(self, removal: Removal) -> Removed:
+        with self._errand("delete") as connection:
+            if (removed := remove(connection, self._table, removal)).count:
                 self._candler.stage_removal(connection, removed.slots, removed.span, time.time_ns())
-        return removed.count
+        return removed
+
+    def stage_bars(self, load: Load, slots: Int64s, bars: Bars) -> None:
+        # The ledger's newest time tells a later run how far the store reaches.
+        last_ns = min(int(bars["time"].max()) + DAY * (load.candles == "1d"), time.time_ns())
+        with self._errand("bars", (last_ns, last_ns)) as connection:
+            added = imported.save(connection, self._table, load, slots, bars)
+            loads.count(connection, self._share, [load.id], [0], [added], [0])
+
+    def stage_bar_removal(self, load: Load, slot: int, first_ns: int, last_ns: int) -> None:
+        with self._errand("bars") as connection:
+            imported.remove(connection, self._table, load, slot, first_ns, last_ns)
+
+    @contextlib.contextmanager
+    def _errand(self, kind: str, span: tuple[int, int] | None = None) -> Iterator[Connection]:
+        with self.session.use(patient=True) as connection:
+            self._begin(connection, kind, 0, 0, span)
+            self._new_heads, self._unsaved = self._new_heads[:0], self._candler.unsaved_span
+            yield connection
 
     def _begin(
         self, connection: Connection, source: str, position: int, count: int, span: tuple[int, int] | None
@@ -129,9 +151,9 @@ class TimescaleSink:
         if self._partitions is not None and (days := set(days_of(ticks).tolist()) - self._partitions):
             add_partitions(connection, days)
             self._partitions |= days
-        self._target = self._todays_chunk(connection, span) or TICKS
+        self._target = self._own_chunk(connection, span, len(ticks)) or TICKS
         self._begin(connection, batch.input, batch.end, len(ticks), span)
-        new = self._drop_duplicates(connection, ticks, foreign=foreign)
+        new = self._drop_duplicates(connection, batch, foreign=foreign)
         heads = self._table.slots["head"][ticks["slot"]]
         self._new_heads = np.unique(heads[~self._catalogued[heads]])
         if len(self._new_heads):
@@ -144,24 +166,32 @@ class TimescaleSink:
             self._copy(connection, ticks if rows.all() else ticks.compress(rows))
         new[list(refused)] = False
         kept, save = ticks if new.all() else ticks.compress(new), batch.input == SAVE_CANDLES
-        self._unsaved = self._candler.stage(connection, kept, time.time_ns(), save=save, at_once=foreign)
+        at_once = foreign or batch.input == FILES
+        self._unsaved = self._candler.stage(connection, kept, time.time_ns(), save=save, at_once=at_once)
+        if batch.input == FILES:
+            loads.mark(connection, self._share, batch.positions, new, list(refused))
         rejects = [self._reject(ticks[row], reason) for row, reason in refused.items()]
         if batch.rejects or rejects:
             notes.save_rejects(connection, [*batch.rejects, *rejects])
         return Outcome(new, rejects, int(np.count_nonzero(new & ~rows)))
 
-    def _todays_chunk(self, connection: Connection, span: tuple[int, int] | None) -> str | None:
-        """Name today's chunk if a batch lies within it. Writing to it spares TimescaleDB the routing of each row."""
-        today = time.time_ns() // DAY
-        if self._partitions is not None or not span or not span[0] // DAY == span[1] // DAY == today:
-            return None
-        if self._chunk[0] != today or not self._chunk[1]:
-            self._chunk = today, chunk_of(connection, today)
-        return self._chunk[1]
+    def _own_chunk(self, connection: Connection, span: tuple[int, int] | None, count: int) -> str | None:
+        """Name the chunk that a batch lies within. Writing to it spares TimescaleDB the routing of each row.
 
-    def _drop_duplicates(self, connection: Connection, ticks: Ticks, *, foreign: bool) -> Bools:
+        An older day is only worth the look-up for many rows, and only safe where nothing can compress it meanwhile.
+        """
+        if self._partitions is not None or not span or (day := span[0] // DAY) != span[1] // DAY:
+            return None
+        if day != time.time_ns() // DAY and (count < _MANY_ROWS or self._may_compress):
+            return None
+        if not self._chunks.get(day):
+            self._chunks = dict(list(self._chunks.items())[-2:]) | {day: chunk_of(connection, day)}
+        return self._chunks[day]
+
+    def _drop_duplicates(self, connection: Connection, batch: Batch, *, foreign: bool) -> Bools:
+        ticks = batch.ticks
         suspects = self._written.suspects(ticks, self._floor_ns)
-        if not len(suspects):
+        if batch.checked or not len(suspects):
             return np.ones(len(ticks), np.bool_)
         # A look-up only settles a duplicate if nobody else is writing the same series.
         lock(connection, Lock.OWN_SERIES, shared=not foreign)

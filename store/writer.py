@@ -6,68 +6,33 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal
 
 import numpy as np
 
+from lanes.backfills import Piece
 from lanes.engine import Engine
-from lanes.kernel import Bools, Int64s
+from lanes.kernel import Bools
 from lanes.lane import Batch, Lane
-from lanes.tick import Reject, Ticks, blank_ticks, join
+from lanes.tick import Ticks, blank_ticks, join
 from lanes.units import DAY, SECOND
 from store.errors import StoreAwayError
+from store.sink import BATCH_ROWS_MAX, FILES, SAVE_CANDLES, Outcome, Sink, days_of
 from store.spill import Spill, SpillFile
 
 log = logging.getLogger("ticklane")
 
-# Larger batches copy faster, and only a backlog makes them. One of this size commits in about a quarter of a second.
-BATCH_ROWS_MAX = 100_000
 # A transaction locks each chunk that it touches, and PostgreSQL's table of locks is small.
 BATCH_DAYS_MAX = 32
 _RETRY_S = 0.2
 _STALL_NS = 2 * SECOND
-SAVE_CANDLES = "candles"
 # A writer with nothing to do for this long saves its open candles, unless it did so in the last second.
 _IDLE_S = 0.02
 # Tiny commits, back to back, take a whole core. While reads are being served, a writer pauses between them.
 _READERS_NS, _FEW_TICKS, _YIELD_S = SECOND // 10, 2_000, 0.025
 _ROLL_EVERY_NS = 5 * SECOND
-
-
-class Outcome(NamedTuple):
-    """Which ticks a transaction stores, and those that the store refused. The rest are duplicates.
-
-    `candles_only` counts those among the stored that went into candles alone.
-    """
-
-    stored: Bools
-    refused: list[Reject]
-    candles_only: int = 0
-
-
-class Sink(Protocol):
-    """A store as one writer sees it. Each method may raise StoreAwayError, after which `open` comes next."""
-
-    def open(self) -> bool:
-        """Connect, and tell whether a batch that was staged has been committed. If not, it never will be."""
-
-    def resume(self, batch: Batch) -> int:
-        """Count the leading ticks of a recovered batch that an earlier run has stored."""
-
-    def stage(self, batch: Batch, *, foreign: bool) -> Outcome:
-        """Write a batch in an open transaction. A `foreign` one may hold series that other lanes own."""
-
-    def stage_removal(self, slots: Int64s, from_ns: int, to_ns: int) -> int:
-        """Delete ticks and mend their candles in an open transaction. Give their count."""
-
-    def commit(self) -> None: ...
-
-    @property
-    def has_unsaved(self) -> bool:
-        """Whether candles wait in memory. A batch from the input SAVE_CANDLES saves some."""
-
-    def roll(self) -> bool:
-        """Roll up a few longer candles, and tell whether more are due."""
+# While other ticks are coming in, a batch from files is sized to take about this long.
+_LOAD_TURN_NS, _LOAD_ROWS_MIN = SECOND // 8, 200
 
 
 @dataclass(slots=True)
@@ -75,15 +40,9 @@ class _Work:
     """A batch in hand. It shrinks as its parts commit."""
 
     batch: Batch
-    origin: Literal["ring", "spill", "paced"]
+    origin: Literal["ring", "spill", "paced", "files"]
     file: SpillFile | None = None
     stored: list[Bools] = field(default_factory=list)
-
-
-def days_of(ticks: Ticks) -> Int64s:
-    """List the days since 1970 that ticks fall on."""
-    days: Int64s = ticks["time"] // DAY
-    return days[:1] if not len(days) or days.min() == days.max() else np.unique(days)
 
 
 def _part(batch: Batch) -> Batch:
@@ -132,8 +91,9 @@ class Writer:
         self._staged: Outcome | None = None
         self._began_ns = self._saved_ns = self._roll_ns = 0
         self._is_saving = False
-        self._removals: deque[tuple[int, tuple[Int64s, int, int], Future[int]]] = deque()
-        self._turns = [self._from_ring, self._from_paced, self._from_backlog]
+        self._errands: deque[tuple[int, Callable[[Sink], Any], Future[Any]]] = deque()
+        self._load_rows, self._fed_ns = BATCH_ROWS_MAX // 20, 0
+        self._turns = [self._from_ring, self._from_paced, self._from_backlog, self._from_files]
 
     def run(self, stop: threading.Event) -> None:
         while not stop.is_set():
@@ -148,10 +108,10 @@ class Writer:
                     log.warning("Lane %d is waiting for the store: %s", self._lane.number, error)
                 stop.wait(_RETRY_S)
 
-    def remove(self, slots: Int64s, from_ns: int, to_ns: int) -> Future[int]:
-        """Ask, from any thread, for ticks to be deleted once those in the ring are stored."""
-        done = Future[int]()
-        self._removals.append((self._lane.ring.head, (slots, from_ns, to_ns), done))
+    def errand[T](self, stage: Callable[[Sink], T]) -> Future[T]:
+        """Ask, from any thread, for a transaction to be staged and committed once the ring's ticks are stored."""
+        done = Future[T]()
+        self._errands.append((self._lane.ring.head, stage, done))
         self._lane.has_work.set()
         return done
 
@@ -175,18 +135,19 @@ class Writer:
         self._work = _Work(nothing, "paced")
 
     def _do_chores(self) -> bool:
-        """Delete and roll up, between batches. Tell whether more is due."""
-        while self._removals and self._removals[0][0] <= self._lane.ring.tail:
-            _, arguments, done = self._removals.popleft()
+        """Run errands and roll up, between batches. Tell whether more is due."""
+        if self._errands and self._errands[0][0] <= self._lane.ring.tail:
+            _, stage, done = self._errands.popleft()
             if done.set_running_or_notify_cancel():
                 try:
-                    count = self._sink.stage_removal(*arguments)
+                    result = stage(self._sink)
                     self._sink.commit()
-                except StoreAwayError as error:
+                except Exception as error:
                     done.set_exception(error)
                     raise
-                done.set_result(count)
-        if self._began_ns < self._roll_ns or len(self._lane.ring) >= BATCH_ROWS_MAX:
+                done.set_result(result)
+            return True
+        if self._began_ns < self._roll_ns or len(self._lane.ring) >= BATCH_ROWS_MAX or self._lane.loads.waiting:
             return False
         more = self._sink.roll()
         self._roll_ns = 0 if more else self._began_ns + _ROLL_EVERY_NS
@@ -225,7 +186,7 @@ class Writer:
             work.file.recovered = False
             self._account(Outcome(np.zeros(earlier, np.bool_), []))
             return
-        if work.origin != "paced":
+        if work.origin in ("ring", "spill"):
             ticks = self._engine.without_expired(self._lane, work.batch.ticks, self._began_ns)
             if ticks is not work.batch.ticks:
                 work.batch = _perishable(ticks, work.batch.input.removeprefix("ring "), work.batch.done)
@@ -237,7 +198,12 @@ class Writer:
         self._staged = self._sink.stage(part, foreign=bool(work.file and work.file.share != self._lane.share))
         self._sink.commit()
         now_ns = self._clock()
-        lag_ns = now_ns - int(part.ticks["arrival"][0]) if len(part.ticks) else 0
+        lag_ns = now_ns - int(part.ticks["arrival"][0]) if len(part.ticks) and work.origin != "files" else 0
+        if work.origin == "files":
+            fitting = len(part.ticks) * _LOAD_TURN_NS // max(now_ns - self._began_ns, 1)
+            self._load_rows = max(min(fitting, 2 * self._load_rows, BATCH_ROWS_MAX), _LOAD_ROWS_MIN)
+        elif len(part.ticks):
+            self._fed_ns = now_ns
         self._lane.meter.wrote(len(part.ticks), busy_ns=now_ns - self._began_ns, lag_ns=lag_ns)
         self._account(self._staged)
 
@@ -282,6 +248,25 @@ class Writer:
             batches.append(paced.popleft())
             rows += len(batches[-1].ticks)
         return _Work(_merged(batches), "paced") if batches else None
+
+    def _from_files(self) -> _Work | None:
+        queue, engine = self._lane.loads, self._engine
+        is_alone = self._began_ns - self._fed_ns > _STALL_NS
+        most = min(4 * self._load_rows, BATCH_ROWS_MAX) if is_alone else self._load_rows
+        if len(self._lane.ring) >= BATCH_ROWS_MAX or not (pieces := queue.take(most)):
+            return None
+        ticks, positions = join([piece.ticks for piece in pieces]), np.concatenate([p.positions for p in pieces])
+        batch = _part(Batch(ticks=ticks, input=FILES, positions=positions, end=0, checked=pieces[0].checked))
+        count = len(batch.ticks)
+        queue.give_back(Piece(ticks[count:], positions[count:], batch.checked))
+
+        def done(_: Bools) -> None:
+            engine.backfills.note(engine.table.slots["head"][batch.ticks["slot"]])
+            queue.done(count)
+            # Days are rolled once their loading has paused.
+            self._roll_ns = self._clock() + SECOND // 2
+
+        return _Work(replace(batch, end=0, done=done), "files")
 
     def _from_backlog(self) -> _Work | None:
         if len(self._lane.ring) >= BATCH_ROWS_MAX:

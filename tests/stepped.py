@@ -7,6 +7,8 @@ import json
 import math
 import time
 
+import numpy as np
+
 from feeds.times import parse_time
 from live import asking
 from live.encoding import to_json
@@ -20,6 +22,7 @@ from store.keeper import Keeper
 from store.retention import Retention
 from store.spill import Spill
 from store.spiller import Spiller
+from store.ticks import Removal
 from store.timescale import TimescaleSink
 from store.writer import Writer
 from tests.support import NOW, Reader, make_engine
@@ -64,6 +67,9 @@ class Stepped:
                 if not self.writer.step():
                     return {fate: n for fate, n in self.engine.counts().items() if n and fate != "received"}
         raise AssertionError("the writer does not finish")
+
+    def remove(self, head, from_ns, to_ns):
+        return self.writer.errand(lambda sink: sink.stage_removal(Removal(np.array([head]), from_ns, to_ns)).count)
 
     def read(self, name, **parameters):
         self.plant.patience.deadline = math.inf

@@ -8,7 +8,6 @@ import time
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -131,7 +130,7 @@ def test_candles_follow_the_rules_through_any_order_crash_backlog_and_deletion(s
                 if isinstance(step, tuple) and sent:
                     span = now - max(step) * SECOND, now - min(step) * SECOND + 1
                     head = running.plant.head(f"x:{symbol}") if running.read("last", series=f"x:{symbol}") else None
-                    removal, before = running.writer.remove(np.array([head]), *span), len(sent)
+                    removal, before = running.remove(head, *span), len(sent)
                     running.write()
                     running.engine.forget(head, *span)
                     sent = [tick for tick in sent if not span[0] <= tick["time"] < span[1]]
@@ -304,7 +303,7 @@ def test_cached_candles_move_on_after_a_deletion_from_a_series_that_has_not_tick
     running = bench(store)
     running.write()
     running.plant.patience.deadline = float("inf")
-    running.writer.remove(np.array([running.plant.head("x:A")]), start + 2 * MINUTE, start + HOUR)
+    running.remove(running.plant.head("x:A"), start + 2 * MINUTE, start + HOUR)
     for count in (2, 3):
         running.write()
         assert rows(running.read("candles", series="x:A", from_=0)) == model(sent[:count], "trade", MINUTE)

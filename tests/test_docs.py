@@ -28,4 +28,4 @@ def test_the_settings_page_shows_the_real_defaults():
     [example] = blocks("docs/settings.md", "toml")
     assert settings.parse(example).classes["default"] == settings.ClassSettings()
     page = (ROOT / "docs/settings.md").read_text()
-    assert not [key for key in settings.Settings.__struct_fields__[:-2] if f"`{key}`" not in page]
+    assert not [key for key in settings.Settings.__struct_encode_fields__[:-2] if f"`{key}`" not in page]

@@ -16,9 +16,10 @@ from lanes.duplicates import firsts
 from lanes.tick import blank_ticks, join
 from lanes.units import DAY, MS
 from store.errors import StoreAwayError
+from store.sink import Outcome
 from store.spill import Spill
 from store.spiller import Spiller
-from store.writer import Outcome, Writer
+from store.writer import Writer
 from tests.support import NOW, Reader, make_engine
 
 POLICY = (

@@ -113,7 +113,7 @@ def test_another_origin_reads_nothing_unless_it_is_listed(daemon):
 
 
 def test_the_openapi_document_has_exactly_the_routes():
-    app = http.application(mock.Mock(), mock.AsyncMock(), host="", origins=(), problem=str)
+    app = http.application(mock.Mock(), mock.AsyncMock(), mock.Mock(), host="", origins=(), key="", problem=str)
     paths = openapi.document()["paths"]
     assert {(route.resource.canonical, route.method.lower()) for route in app.router.routes()} == {
         (path, method) for path, methods in paths.items() for method in methods

@@ -23,11 +23,18 @@ def _spell(value: object) -> str:
 
 
 def request(
-    url: str, name: str, parameters: Mapping[str, object], *, method: str = "GET", timeout: float = 60
+    url: str,
+    name: str,
+    parameters: Mapping[str, object],
+    *,
+    method: str = "GET",
+    timeout: float = 60,
+    headers: dict[str, str] | None = None,
 ) -> tuple[bytes, Message]:
     query = urllib.parse.urlencode({key.rstrip("_"): _spell(v) for key, v in parameters.items() if v is not None})
     try:
-        with _OPENER.open(urllib.request.Request(f"{url}/api/{name}?{query}", method=method), timeout=timeout) as reply:
+        asking = urllib.request.Request(f"{url}/api/{name}?{query}", headers=headers or {}, method=method)
+        with _OPENER.open(asking, timeout=timeout) as reply:
             return reply.read(), reply.headers
     except urllib.error.HTTPError as error:
         with error:

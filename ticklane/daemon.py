@@ -5,9 +5,11 @@ import contextlib
 import gc
 import logging
 import os
+import secrets
 import signal
 import sys
 from collections.abc import Callable
+from importlib.metadata import version
 
 import pyarrow
 import uvloop
@@ -16,24 +18,28 @@ from msgspec import structs
 
 from feeds.link import Broker
 from live import http
+from live.loading import Loading
 from live.sockets import Sockets
 from store.database import NOT_TRIED, connection_options
 from store.errors import FencedError, StoreRefusedError
+from store.intake import LocalIntake
 from ticklane import locate, logs
 from ticklane.errors import TicklaneError
-from ticklane.files import own_folder
+from ticklane.files import holding_store, own_folder
 from ticklane.pipeline import Pipeline
 from ticklane.reading import make_reads
 from ticklane.requests import Requests
 from ticklane.servers import Nats, Postgres, Server
-from ticklane.settings import POLICY_KEYS, Settings, mask, split_nats
+from ticklane.settings import POLICY_KEYS, Settings, Watch, mask, split_nats
 from ticklane.warm import warm_up
+from ticklane.watchers import keep_watching
 
 log = logging.getLogger("ticklane")
 
 # A thread that comes back from a kernel or a socket waits this long for the GIL. Python's default is 5 ms.
 _SWITCH_INTERVAL_S = 0.0005
 _STORE_WAIT_S = 3
+_GIVE_WAY_S = 90
 
 
 class _NoPandas:
@@ -44,6 +50,15 @@ class _NoPandas:
             raise ModuleNotFoundError("the daemon does not load pandas", name=fullname)
 
 
+def _check_watch(watch: Watch) -> None:
+    from feeds.files.reading import check_choices
+
+    try:
+        check_choices(watch)
+    except ValueError as error:
+        raise TicklaneError(f"watch: {str(error).replace('--', '')}") from None
+
+
 class Daemon:
     """Owned by the main thread, which serves HTTP and signals, and supervises the rest."""
 
@@ -52,6 +67,7 @@ class Daemon:
         self._settings = load()
         self._servers: list[Server] = []
         self._private_urls: dict[str, str] = {}
+        self._key = secrets.token_urlsafe(24)
         self._ending = asyncio.Event()
         self._failure: BaseException | None = None
         self._pipeline: Pipeline | None = None
@@ -69,16 +85,20 @@ class Daemon:
             loop.call_soon_threadsafe(self._ending.set)
 
         options = locate.nats_options(settings)
+        for watch in settings.watches:
+            _check_watch(watch)
         if settings.store:
             connection_options(settings.store)
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(own_folder(settings.folder))
+            if not settings.store and not stack.enter_context(holding_store(settings.folder, wait_s=_GIVE_WAY_S)):
+                raise TicklaneError(f"A command is using the private store in {settings.folder}. End it first.")
             urls = self._private_urls = self._start_private_servers(stack)
             broker = Broker(split_nats(settings.nats or urls["nats"]), options if settings.nats else {})
             self._pipeline = pipeline = Pipeline(settings, broker, settings.store or urls["store"], fail)
             logs.keep_warnings(pipeline.engine.notes)
             await self._serve_reads(stack, pipeline, broker, fail)
-            locate.announce(settings, urls)
+            locate.announce(settings, urls, self._key)
             stack.callback(locate.withdraw, settings)
             pipeline.start_store()
             await self._warm_up()
@@ -102,11 +122,15 @@ class Daemon:
     async def _flow(self, pipeline: Pipeline) -> None:
         pipeline.start_flow()
         reviving = asyncio.create_task(self._keep_servers_alive())
+        watchers = [asyncio.create_task(keep_watching(self._settings, watch)) for watch in self._settings.watches]
         try:
             while not await self._ends_within(1):
                 pipeline.review()
         finally:
             self._ending.set()
+            self._loading.stop()
+            for watcher in watchers:
+                watcher.cancel()
             await reviving
             safe = await asyncio.to_thread(pipeline.stop, fenced=isinstance(self._failure, FencedError))
         if not safe and not self._failure:
@@ -165,7 +189,11 @@ class Daemon:
             return None
 
         host, port = self._settings.address
-        app = http.application(reads, sockets, host=host, origins=self._settings.origins, problem=problem)
+        greeting = {"version": version("ticklane"), "application": pipeline.who.application()}
+        self._loading = Loading(lambda: LocalIntake(pipeline.storing), greeting)
+        app = http.application(
+            reads, sockets, self._loading, host=host, origins=self._settings.origins, key=self._key, problem=problem
+        )
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
@@ -197,7 +225,7 @@ class Daemon:
                 await asyncio.to_thread(pipeline.engine.table.apply, new.policy())
                 pipeline.settings = self._settings
                 pipeline.retention.due.set()
-                locate.announce(self._settings, self._private_urls)
+                locate.announce(self._settings, self._private_urls, self._key)
             log.info("Reloaded the policy")
 
 

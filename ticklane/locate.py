@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ticklane.errors import TicklaneError
-from ticklane.files import is_owned, write_private
+from ticklane.files import has_daemon, write_private
 from ticklane.settings import DEFAULT_HTTP, Settings, split_nats
 
 
@@ -15,12 +15,13 @@ def _path(settings: Settings) -> Path:
     return settings.folder / "running.json"
 
 
-def announce(settings: Settings, private_urls: dict[str, str]) -> None:
+def announce(settings: Settings, private_urls: dict[str, str], key: str) -> None:
     """Leave word for the other commands that use the same data folder."""
     # On a full disk the daemon still has to start, since it is what empties the spill.
     with contextlib.suppress(OSError):
         write_private(
-            _path(settings), json.dumps({"http": settings.http, "settings": settings.shown(), **private_urls}).encode()
+            _path(settings),
+            json.dumps({"http": settings.http, "settings": settings.shown(), "key": key, **private_urls}).encode(),
         )
 
 
@@ -30,7 +31,7 @@ def withdraw(settings: Settings) -> None:
 
 def _announced(settings: Settings, key: str) -> Any:
     with contextlib.suppress(OSError):
-        return json.loads(_path(settings).read_bytes()).get(key) if is_owned(settings.folder) else None
+        return json.loads(_path(settings).read_bytes()).get(key) if has_daemon(settings.folder) else None
     return None
 
 
@@ -49,8 +50,17 @@ def server_url(settings: Settings, key: str) -> str:
     )
 
 
+def credentials(settings: Settings) -> dict[str, str]:
+    """Give the headers that let a command make changes through the daemon of its data folder."""
+    key = _announced(settings, "key") if http_url(settings) == _url(_announced(settings, "http") or "") else None
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 def http_url(settings: Settings) -> str:
-    address = settings.http if settings.http != DEFAULT_HTTP else _announced(settings, "http") or DEFAULT_HTTP
+    return _url(settings.http if settings.http != DEFAULT_HTTP else _announced(settings, "http") or DEFAULT_HTTP)
+
+
+def _url(address: str) -> str:
     return f"http://{address.replace('0.0.0.0:', '127.0.0.1:').replace('[::]:', '[::1]:')}"
 
 

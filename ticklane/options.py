@@ -28,17 +28,38 @@ def main() -> None:
     """Market ticks from NATS, fresh to live subscribers and complete in TimescaleDB."""
 
 
-def command(function: Callable[..., None]) -> click.Command:
+class _WithDefault(click.Group):
+    """A command that has others below it. Any other first word is an argument of its `list`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        is_named = args[:1] and (args[0] in self.commands or args[0] in ctx.help_option_names)
+        return super().parse_args(ctx, args if is_named else ["list", *args])
+
+
+def subcommand(group: click.Group, name: str | None = None) -> Callable[[Callable[..., None]], click.Command]:
     """Add a command whose first argument loads the settings, from the options that all commands share."""
 
-    @functools.wraps(function)
-    def run(**arguments: Any) -> None:
-        shared = {name: arguments.pop(name) for name in _OPTIONS}
-        try:
-            function(functools.partial(settings.load, **shared), **arguments)
-        except TicklaneError as error:
-            raise click.ClickException(str(error)) from None
+    def add(function: Callable[..., None]) -> click.Command:
+        @functools.wraps(function)
+        def run(**arguments: Any) -> None:
+            shared = {name: arguments.pop(name) for name in _OPTIONS}
+            try:
+                function(functools.partial(settings.load, **shared), **arguments)
+            except TicklaneError as error:
+                raise click.ClickException(str(error)) from None
 
-    made = main.command()(run)
-    made.params += [click.Option([f"--{name}"], metavar=kind, help=text) for name, (kind, text) in _OPTIONS.items()]
-    return made
+        made = group.command(name)(run)
+        made.params += [click.Option([f"--{key}"], metavar=kind, help=text) for key, (kind, text) in _OPTIONS.items()]
+        return made
+
+    return add
+
+
+command = subcommand(main)
+
+
+def listing(function: Callable[..., None]) -> click.Group:
+    """Add a command that lists things, and that has others below it."""
+    main.add_command(group := _WithDefault(function.__name__, help=function.__doc__))
+    subcommand(group, "list")(function)
+    return group

@@ -6,6 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any
 
 import uvloop
@@ -16,10 +17,12 @@ from feeds.link import Broker
 from feeds.receiver import Receiver
 from lanes.engine import Engine
 from lanes.notes import Gap
+from lanes.stamps import Stamps
 from lanes.units import SECOND
 from live.subjects import Subjects
 from store.database import Database
 from store.errors import StoreAwayError, StoreRefusedError
+from store.intake import Storing
 from store.keeper import Keeper
 from store.ledger import Identity
 from store.retention import Retention
@@ -65,8 +68,15 @@ class Pipeline:
         self.retention = Retention(database, engine.table, lambda: spill.oldest_arrival)
         self.subjects = Subjects(engine)
         # A crash may leave the checkpoint up to a second behind the last stamp.
-        self._decoder = Decoder(
-            engine.table, arrival_ns=earlier.arrival_ns + SECOND * (not earlier.stopped) if earlier else 0
+        self._stamps = Stamps(earlier.arrival_ns + SECOND * (not earlier.stopped) if earlier else 0)
+        self._decoder = Decoder(engine.table, self._stamps)
+        self.storing = Storing(
+            engine=engine,
+            database=database,
+            writers=self.writers,
+            stamps=self._stamps,
+            forget=lambda *span: self.forget(*span).result(_DRAIN_S),
+            is_behind=self._is_behind,
         )
         self.receiver = Receiver(broker, engine, self._decoder, self.subjects)
         self.durable = Durable(
@@ -109,13 +119,13 @@ class Pipeline:
         if self._feed_loop.is_running():
             self._feed_loop.call_soon_threadsafe(self.receiver.note_outage)
 
-    async def forget(self, head: int, from_ns: int, to_ns: int) -> None:
+    def forget(self, head: int, from_ns: int, to_ns: int) -> Future[None]:
         """Have the receive thread clear a span that has been deleted."""
 
         async def forget() -> None:
             self.engine.forget(head, from_ns, to_ns)
 
-        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(forget(), self._feed_loop))
+        return asyncio.run_coroutine_threadsafe(forget(), self._feed_loop)
 
     def stop(self, *, fenced: bool) -> bool:
         """Take nothing more, and write what is held. Tell whether every tick is stored or spilled."""
@@ -142,6 +152,12 @@ class Pipeline:
             cutter.cancel()
         self._checkpoint(stopped=safe, with_rejects=True)
         return safe
+
+    def _is_behind(self) -> bool:
+        has_spilled = any(lane.spilled_ticks for lane in self.engine.lanes)
+        return (
+            has_spilled or not self._feed_loop.is_running() or self.durable.behind_from_ns(time.time_ns()) is not None
+        )
 
     def _spawn(self, name: str, work: Callable[[], object]) -> threading.Thread:
         def run() -> None:
@@ -248,6 +264,6 @@ class Pipeline:
             since[None] = min(since[None], waiting[0].arrival)
         self.spill.sync()
         checkpoint.Checkpoint(
-            epoch=self._accounted_epoch, arrival_ns=self._decoder.arrival_ns, stopped=stopped, unsafe_since=since,
+            epoch=self._accounted_epoch, arrival_ns=self._stamps.last_ns, stopped=stopped, unsafe_since=since,
             gaps=notes.gaps(), rejects=notes.rejects() if with_rejects else [],
         ).save(self._folder)  # fmt: skip

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from ticklane import api, locate
-from ticklane.options import Load, command
+from ticklane.options import Load, command, listing
 
 type Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -67,7 +67,7 @@ def _show(load: Load, name: str, *, as_json: bool, most: int | None = None, **pa
             click.secho(api.describe_gap(gap), err=True, fg="yellow")
 
 
-@command
+@listing
 @click.argument("match", default="*")
 @_json
 def series(load: Load, **options: Any) -> None:
@@ -162,5 +162,7 @@ def delete(load: Load, yes: bool, **span: Any) -> None:
         click.echo(f"and {count - len(shown):,} more")
     if not yes:
         click.confirm(f"Delete {count:,} ticks of {span['series']} for good?", abort=True)
-    deleted = json.loads(api.request(url, "history", span, method="DELETE", timeout=660)[0])["deleted"]
+    deleted = json.loads(
+        api.request(url, "history", span, method="DELETE", timeout=660, headers=locate.credentials(load()))[0]
+    )["deleted"]
     click.echo(f"Deleted {deleted:,} ticks and mended the candles.")

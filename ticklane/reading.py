@@ -10,6 +10,7 @@ from live.plant import Plant
 from live.reads import TIME_LIMIT_S, Reads
 from store.archive import StoreArchive
 from store.errors import StoreAwayError
+from store.ticks import Removal
 from ticklane import status
 from ticklane.pipeline import Pipeline
 
@@ -22,10 +23,11 @@ def make_reads(pipeline: Pipeline) -> Reads:
     engine, database = pipeline.engine, pipeline.database
 
     def floor_ns(head: int | None) -> int:
+        loaded_ns = engine.backfills.newest_ns if head is None else engine.backfills.until_ns(head)
         if not (start := database.start):
             return max(pipeline.who.epoch, pipeline.spill.recovered_until_ns)
         is_ahead = head is None or (start.ahead and int(engine.table.slots["id"][head]) in start.ahead)
-        return max(start.newest_ns if is_ahead else start.settled_ns, pipeline.spill.recovered_until_ns)
+        return max(start.newest_ns if is_ahead else start.settled_ns, pipeline.spill.recovered_until_ns, loaded_ns)
 
     def store_problem() -> str | None:
         """The store is away if the keeper, which asks twice a second, and every writer say so."""
@@ -33,13 +35,14 @@ def make_reads(pipeline: Pipeline) -> Reads:
         return problems[0] if all(problems) else None
 
     async def remove(head: int, slots: Int64s, from_ns: int, to_ns: int) -> int:
-        removal = pipeline.writers[int(engine.table.slots["lane"][head])].remove(slots, from_ns, to_ns)
+        writer = pipeline.writers[int(engine.table.slots["lane"][head])]
+        removal = writer.errand(lambda sink: sink.stage_removal(Removal(slots, from_ns, to_ns)).count)
         try:
             count = await asyncio.wait_for(asyncio.wrap_future(removal), _DELETE_S)
         except (StoreAwayError, TimeoutError) as error:
             raise ArchiveError(str(error) or "it took too long") from None
         finally:
-            await pipeline.forget(head, from_ns, to_ns)
+            await asyncio.wrap_future(pipeline.forget(head, from_ns, to_ns))
         log.warning("Deleted %d ticks of %s from %d to %d", count, engine.table.names[head].series, from_ns, to_ns)
         return count
 

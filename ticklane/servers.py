@@ -11,13 +11,13 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from ticklane import programs
 from ticklane.errors import TicklaneError
-from ticklane.files import write_private
+from ticklane.files import has_daemon, holding_store, write_private
 
 log = logging.getLogger("ticklane")
 
@@ -215,3 +215,18 @@ class Postgres(Server):
         with contextlib.suppress(FileNotFoundError):
             return (self.data / "postmaster.pid").read_text().split()[-1:] in (["ready"], ["standby"])
         return False
+
+
+@contextlib.contextmanager
+def private_store(folder: Path, cache: Path) -> Iterator[str | None]:
+    """Run a data folder's database for a command, and give its URL. None means that someone else has it."""
+    with holding_store(folder, wait_s=0) as is_held:
+        if not is_held or has_daemon(folder):
+            yield None
+            return
+        server = Postgres(folder / "store", cache)
+        try:
+            server.start()
+            yield server.url
+        finally:
+            server.stop()

@@ -13,6 +13,7 @@ import msgspec
 import platformdirs
 from msgspec import Meta, Struct, field, structs
 
+from feeds.files.choices import Choices
 from lanes.names import NAME, NAME_RULE, any_of
 from lanes.policy import Class, Policy, StoreKind
 from lanes.session import Session, zone_named
@@ -103,6 +104,21 @@ class SourceSettings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
     contiguous_seq: bool = False
 
 
+class Watch(Choices, frozen=True, kw_only=True):
+    dir: str
+    match: tuple[str, ...] = ("*",)
+    quiet: str = "2s"
+    delete_after: str | None = None
+
+    @property
+    def quiet_ns(self) -> int:
+        return _read("watch.quiet", duration_ns, self.quiet)
+
+    @property
+    def delete_after_ns(self) -> int | None:
+        return _read("watch.delete_after", duration_ns, self.delete_after) if self.delete_after else None
+
+
 class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     """docs/settings.md explains each key."""
 
@@ -124,6 +140,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     spill_limit: str = "10GB"
     durable_limit: str = "4GB"
     live_rate_max: Annotated[int, Meta(ge=1)] = 50_000
+    watches: tuple[Watch, ...] = field(default=(), name="watch")
     classes: dict[str, ClassSettings] = field(default_factory=dict, name="class")
     sources: dict[str, SourceSettings] = field(default_factory=dict, name="source")
 
@@ -163,11 +180,25 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     def shown(self) -> dict[str, Any]:
         """Give the settings that have a value, with secrets masked."""
         keys: dict[str, Any] = msgspec.to_builtins(self)
-        return {k: mask(value) if isinstance(value, str) else value for k, value in keys.items() if value is not None}
+        return _shown(keys)  # type: ignore[no-any-return]
+
+
+def _shown(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _shown(inner) for key, inner in value.items() if inner is not None}
+    return (
+        list(map(_shown, value))
+        if isinstance(value, list | tuple)
+        else mask(value)
+        if isinstance(value, str)
+        else value
+    )
 
 
 POLICY_KEYS = ("class", "source", "live_rate_max")
-_SCALARS = [found.name for found in structs.fields(Settings) if found.encode_name not in ("class", "source", "origins")]
+_SCALARS = [
+    found.name for found in structs.fields(Settings) if found.encode_name not in ("class", "source", "origins", "watch")
+]
 
 
 def _convert[T](keys: object, kind: type[T], prefix: str) -> T:
@@ -192,10 +223,12 @@ def parse(text: str, overrides: Mapping[str, object] | None = None) -> Settings:
     """Read and check the text of a settings file."""
     keys = tomllib.loads(text) | dict(overrides or {})
     classes, sources = _tables(keys, "class"), _tables(keys, "source")
+    watches = keys.pop("watch", [])
     classes = {"default": classes.get("default", {})} | classes
     settings = structs.replace(
         _convert(keys, Settings, ""),
         classes={k: _convert(classes["default"] | table, ClassSettings, f"class.{k}.") for k, table in classes.items()},
+        watches=tuple(_convert(one, Watch, "watch.") for one in (watches if isinstance(watches, list) else [watches])),
         sources={name: _convert(table, SourceSettings, f"source.{name}.") for name, table in sources.items()},
     )
     _ = (
@@ -204,6 +237,7 @@ def parse(text: str, overrides: Mapping[str, object] | None = None) -> Settings:
         settings.window_bytes,
         settings.spill_limit_bytes,
         settings.durable_limit_bytes,
+        [(watch.quiet_ns, watch.delete_after_ns) for watch in settings.watches],
     )
     if settings.nats:
         split_nats(settings.nats)

@@ -1,46 +1,53 @@
 """`ticklane sql`."""
 
-import csv
+import contextlib
 import os
-import re
 import shutil
-import sys
+from collections.abc import Iterator
+from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
-from rich.console import Console
 
-from lanes.names import FORMULA
 from ticklane import locate, programs, terminal
 from ticklane.errors import TicklaneError
+from ticklane.files import has_daemon
+from ticklane.servers import private_store
 from ticklane.settings import Settings, mask
 
 _TEXT_TYPES = {psycopg.postgres.types[name].oid for name in ("text", "varchar", "bpchar", "name", "bytea")}
 
 
+@contextlib.contextmanager
+def connect(settings: Settings) -> Iterator[psycopg.Connection[Any]]:
+    """Connect to the store. A private one that no daemon is running is started for as long."""
+    with contextlib.ExitStack() as stack:
+        is_idle = not settings.store and not has_daemon(settings.folder) and (settings.folder / "store").is_dir()
+        url = (
+            stack.enter_context(private_store(settings.folder, settings.cache_folder))
+            if is_idle
+            else locate.server_url(settings, "store")
+        )
+        if not url:
+            raise TicklaneError(f"A load is using the private store in {settings.folder}. Wait, or start the daemon.")
+        try:
+            with psycopg.connect(url, autocommit=True, connect_timeout=5) as connection:
+                connection.execute("set search_path = ticklane, public; set bytea_output = escape")
+                yield connection
+        except psycopg.Error as error:
+            raise TicklaneError(mask(str(error).strip())) from None
+
+
 def query(settings: Settings, text: str) -> None:
-    try:
-        with psycopg.connect(locate.server_url(settings, "store"), autocommit=True, connect_timeout=5) as connection:
-            connection.execute("set search_path = ticklane, public; set bytea_output = escape")
-            for cursor in connection.execute(text.encode()).results():
-                if (result := cursor.pgresult) is None or not cursor.description:
-                    print(cursor.statusmessage)
-                    continue
-                # Values are shown as the server spells them.
-                names, columns = [column.name for column in cursor.description], range(result.nfields)
-                rows = ([(result.get_value(row, c) or b"").decode() for c in columns] for row in range(result.ntuples))
-                if sys.stdout.isatty():
-                    Console().print(terminal.table(names, rows, left=len(names)))
-                else:
-                    texts = [column.type_code in _TEXT_TYPES for column in cursor.description]
-                    output = csv.writer(sys.stdout, lineterminator="\n")
-                    output.writerow(names)
-                    output.writerows(
-                        [re.sub(FORMULA, r"'\1", v) if text else v for v, text in zip(row, texts, strict=True)]
-                        for row in rows
-                    )
-    except psycopg.Error as error:
-        raise TicklaneError(mask(str(error).strip())) from None
+    with connect(settings) as connection:
+        for cursor in connection.execute(text.encode()).results():
+            if (result := cursor.pgresult) is None or not cursor.description:
+                print(cursor.statusmessage)
+                continue
+            # Values are shown as the server spells them.
+            names, columns = [column.name for column in cursor.description], range(result.nfields)
+            rows = ([(result.get_value(row, c) or b"").decode() for c in columns] for row in range(result.ntuples))
+            terminal.print_rows(names, rows, [column.type_code in _TEXT_TYPES for column in cursor.description])
 
 
 def shell(settings: Settings) -> None:

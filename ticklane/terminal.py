@@ -1,12 +1,17 @@
 """What the commands print."""
 
+import csv
+import re
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich import box
-from rich.console import Group
+from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
+
+from lanes.names import FORMULA
 
 _STATE_STYLES = {"live": "green", "catching_up": "yellow", "shedding": "bold red"}
 
@@ -26,6 +31,19 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, left: int
     for row in rows:
         result.add_row(*map(cell, row))
     return result
+
+
+def print_rows(names: Sequence[str], rows: Iterable[Sequence[object]], texts: Sequence[bool]) -> None:
+    """Print a table on a terminal, and CSV into a pipe. `texts` flags the columns that a spreadsheet must not run."""
+    if sys.stdout.isatty():
+        Console().print(table(names, rows, left=len(names)))
+        return
+    output = csv.writer(sys.stdout, lineterminator="\n")
+    output.writerow(names)
+    for row in rows:
+        output.writerow(
+            re.sub(FORMULA, r"'\1", str(v or "")) if text else v for v, text in zip(row, texts, strict=True)
+        )
 
 
 def _ms(value: float | None) -> str:

@@ -1,0 +1,70 @@
+"""Instrument lists."""
+
+import numpy as np
+
+from feeds.files import cells, headers
+from feeds.files.choices import RefusedError
+from feeds.files.opening import File
+from feeds.files.reading import cells_scratch, find_style, open_table, pieces
+from feeds.files.tables import is_blank
+from feeds.rows import ROW
+from lanes.limits import SYMBOL_BYTES_MAX
+from lanes.loading import Listing
+from lanes.names import split_series
+from lanes.tick import PRICE, TICK
+
+DESCRIPTION_MAX = 500
+
+
+def _listing(source: str | None, row: dict[str, bytes], tick_size: float, is_faulty: bool) -> Listing:
+    try:
+        texts = {name: value.decode().strip() for name, value in row.items()}
+    except UnicodeDecodeError:
+        raise ValueError("the text is not UTF-8. Save the file as UTF-8.") from None
+    source = texts.get("source") or source
+    series = f"{source}:{texts['symbol']}" if source else texts["symbol"]
+    if not source and ":" not in series:
+        raise RefusedError("its symbols have no source. Pass --source.")
+    if len(split_series(series)[1].encode()) > SYMBOL_BYTES_MAX or any("\0" in text for text in texts.values()):
+        raise ValueError(f"the symbol is longer than {SYMBOL_BYTES_MAX} bytes, or the row holds a NUL character")
+    if len(description := texts.get("description", "")) > DESCRIPTION_MAX:
+        raise ValueError(f"the description is longer than {DESCRIPTION_MAX} characters")
+    if is_faulty or tick_size <= 0 or np.isinf(tick_size):
+        raise ValueError("the tick size is not a positive number")
+    return Listing(series, description or None, None if np.isnan(tick_size) else tick_size)
+
+
+def read_listings(
+    file: File, source: str | None, chosen: dict[str, str], decimal: str | None
+) -> tuple[list[Listing], dict[int, str]]:
+    """Give the rows, and the reason for each line that cannot be read."""
+    table, _ = open_table(file, headers.LISTING_NAMES, chosen)
+    fields = headers.recognise(table.header or [], headers.LISTING_NAMES, chosen)
+    if "symbol" not in fields or not fields.keys() & {"description", "tick_size"}:
+        raise RefusedError(
+            "it needs a header with a symbol, and a description or a tick_size. Name other columns with --map."
+        )
+    if table.header and table.header[fields["symbol"]].lower() == "series":
+        source, fields = None, {name: at for name, at in fields.items() if name != "source"}
+    style = find_style(table, [fields["tick_size"]] if "tick_size" in fields else [], decimal)
+    listings, bad, first = [], dict[int, str](), 0
+    for piece in pieces(file, table, list(fields.values()), lambda _: None):
+        block = table.block(piece, list(fields.values()))
+        columns = {name: cells.as_text(column) for name, column in zip(fields, block.columns, strict=True)}
+        ticks, rows, faults = np.empty(len(block.lines), TICK), np.empty(len(block.lines), ROW), dict(block.broken)
+        cells.begin_rows(ticks, rows)
+        if "tick_size" in columns:
+            cells.set_values(ticks, rows, PRICE, *columns.pop("tick_size"), style, cells_scratch())
+        for at, line in enumerate(block.lines.tolist()):
+            row = {name: text[ends[at] : ends[at + 1]].tobytes() for name, (ends, text) in columns.items()}
+            try:
+                if first + line >= table.skipped and not is_blank(block.body(line)):
+                    listings.append(_listing(source, row, float(ticks["values"][at, PRICE]), bool(rows["fault"][at])))
+            except ValueError as error:
+                faults[line] = str(error)
+        for line in (
+            line for line in sorted(faults) if first + line >= table.skipped and not is_blank(block.body(line))
+        ):
+            bad[first + line + 1] = faults[line]
+        first += block.line_count
+    return listings, bad
