@@ -25,6 +25,7 @@ bench: setup
 	$(BIN)/pytest bench --timeout=0 --benchmark-columns=median,iqr,rounds --benchmark-sort=name
 	$(BIN)/python -m bench.compare
 	$(BIN)/python -m bench.reads
+	$(BIN)/python -m bench.files
 
 soak: setup
 	$(BIN)/python -m bench.soak

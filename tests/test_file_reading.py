@@ -270,7 +270,8 @@ REAL = {
         symbol="USATECH.IDXUSD", time=dotted(r[0], "%d.%m.%Y %H:%M:%S"),
         **given_values(ask=r[1], bid=r[2], ask_size=r[3], bid_size=r[4]))),
     "mt5_quotes.csv": ({"format": "mt5", "symbol": "DE", "tz": "EET"}, 1, "\t", lambda r: dict(
-        symbol="DE", time=dotted(r[0] + r[1], "%Y.%m.%d%H:%M:%S", ZoneInfo("EET")), **given_values(bid=r[2], ask=r[3]))),
+        symbol="DE", time=dotted(r[0] + r[1], "%Y.%m.%d%H:%M:%S", ZoneInfo("EET")),
+        **given_values(bid=r[2], ask=r[3]))),
     "NQ.Last.txt": ({"format": "ninjatrader", "tz": "UTC"}, 0, ";", lambda r: dict(
         symbol="NQ", time=wall("|".join(r[0].rsplit(" ", 1)), "%Y%m%d %H%M%S", UTC),
         **given_values(price=r[1], bid=r[2], ask=r[3], size=r[4]))),

@@ -274,7 +274,8 @@ def test_a_load_goes_on_through_kills_and_a_daemon_that_starts(tmp_path, store, 
     wait_for(stored, 120)
     loader.kill()
     loader.wait()
-    assert (before := stored()) < count
+    before = stored()
+    assert before < count
     running.configure("lanes = 2")
     loader = start_load(running, "big.csv")
     stack.callback(loader.kill)

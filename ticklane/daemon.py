@@ -7,11 +7,9 @@ import logging
 import os
 import secrets
 import signal
-import sys
 from collections.abc import Callable
 from importlib.metadata import version
 
-import pyarrow
 import uvloop
 from aiohttp import web
 from msgspec import structs
@@ -23,7 +21,7 @@ from live.sockets import Sockets
 from store.database import NOT_TRIED, connection_options
 from store.errors import FencedError, StoreRefusedError
 from store.intake import LocalIntake
-from ticklane import locate, logs
+from ticklane import lean, locate, logs
 from ticklane.errors import TicklaneError
 from ticklane.files import holding_store, own_folder
 from ticklane.pipeline import Pipeline
@@ -36,18 +34,8 @@ from ticklane.watchers import keep_watching
 
 log = logging.getLogger("ticklane")
 
-# A thread that comes back from a kernel or a socket waits this long for the GIL. Python's default is 5 ms.
-_SWITCH_INTERVAL_S = 0.0005
 _STORE_WAIT_S = 3
 _GIVE_WAY_S = 90
-
-
-class _NoPandas:
-    """pyarrow loads pandas wherever it is installed, which would cost the daemon 50 MB for nothing."""
-
-    def find_spec(self, fullname: str, path: object, target: object = None) -> None:
-        if fullname == "pandas":
-            raise ModuleNotFoundError("the daemon does not load pandas", name=fullname)
 
 
 def _check_watch(watch: Watch) -> None:
@@ -232,10 +220,7 @@ class Daemon:
 def run(load: Callable[[], Settings]) -> int:
     """Run until a signal or a failure, and give the exit status."""
     logs.start()
-    # Arrow's own allocator keeps what a burst has used.
-    pyarrow.set_memory_pool(pyarrow.system_memory_pool())
-    sys.meta_path.insert(0, _NoPandas())
-    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    lean.start()
     try:
         uvloop.run(Daemon(load).run())
     except (TicklaneError, StoreRefusedError) as error:

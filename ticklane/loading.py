@@ -1,6 +1,7 @@
 """`ticklane load`: loads or previews files, and tells the user."""
 
 import contextlib
+import gc
 import os
 import sys
 import time
@@ -8,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import pyarrow
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
@@ -23,7 +23,7 @@ from feeds.files.survey import SHOWN_TICKS, Survey, Surveyor
 from lanes.loading import Entry, Intake
 from lanes.table import SeriesTable
 from lanes.tick import plain_fields
-from ticklane import api, terminal
+from ticklane import api, lean, terminal
 from ticklane.errors import TicklaneError
 from ticklane.intakes import with_intake
 from ticklane.settings import Settings
@@ -36,8 +36,8 @@ def prepare(choices: Choices) -> None:
         check_choices(choices)
     except ValueError as error:
         raise TicklaneError(str(error)) from None
-    # Arrow's own allocator keeps what it has once used.
-    pyarrow.set_memory_pool(pyarrow.system_memory_pool())
+    lean.start()
+    gc.freeze()
     # Live ticks go first.
     os.nice(10)
 
