@@ -26,6 +26,7 @@ bench: setup
 	$(BIN)/python -m bench.compare
 	$(BIN)/python -m bench.reads
 	$(BIN)/python -m bench.files
+	$(BIN)/python -m bench.feeds
 
 soak: setup
 	$(BIN)/python -m bench.soak

@@ -27,6 +27,7 @@ class UnreadableError(ValueError):
 def _begin_all(ticks: Ticks, rows: Records, message: int, time_ns: int) -> None:
     for i in range(len(ticks)):
         begin(ticks[i], rows[i], message, i, time_ns)
+        rows[i]["item"] = i
 
 
 @kernel

@@ -6,7 +6,7 @@ from feeds.rows import NEGATIVE, NO_VALUE, NOT_FINITE, TIME, TOO_NEW, TOO_OLD, b
 from feeds.times import EARLIEST_NS
 from lanes.kernel import AHEAD, Bytes, Int32s, Int64s, Records, kernel, prefetch
 from lanes.newest import has_side
-from lanes.table import NO_SLOT, Name, SeriesTable, TableFullError, find_slot, home_cell
+from lanes.table import NO_SLOT, Name, SeriesTable, TableFullError, UnmappedError, find_slot, home_cell
 from lanes.tick import ASK, ASK_SIZE, BID, BID_SIZE, PRICE, VALUE_COUNT, Ticks
 from lanes.units import DAY
 
@@ -47,10 +47,10 @@ def _add_new_series(table: SeriesTable, ticks: Ticks, rows: Records, keys: Bytes
     for key in dict.fromkeys(names):
         try:
             series, _, point = key.decode().partition("\0")
-            slots[key] = table.intern(Name(series, point or None))
+            slots[key] = table.resolve(Name(series, point or None))
         except UnicodeDecodeError:
             refused[key] = "symbol or point is not valid UTF-8"
-        except TableFullError as error:
+        except (TableFullError, UnmappedError) as error:
             refused[key] = str(error)
     ticks["slot"][new] = [slots.get(key, NO_SLOT) for key in names]
     return {i: refused[key] for i, key in zip(new.tolist(), names, strict=True) if key in refused}

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import logging
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
@@ -17,27 +16,21 @@ from nats.js.errors import ServiceUnavailableError
 
 from feeds import stream
 from feeds.cursors import Cursors
-from feeds.decoder import PLACE_BITS, Decoded, Decoder
+from feeds.decoder import Decoded, Decoder
 from feeds.link import LINK_ERRORS, Broker, Link, stay_linked
+from feeds.pacer import Pacer, Place, last_whole
 from feeds.receiver import Live
+from feeds.rejecting import PLACE_BITS
 from feeds.scanner import Scanned
 from lanes.engine import Engine
-from lanes.kernel import Bools, Int64s
-from lanes.lane import Batch
+from lanes.kernel import Int64s
 from lanes.notes import Gap
-from lanes.tick import Ticks
-from lanes.units import SECOND
 
 log = logging.getLogger("ticklane")
 
-_WHOLE_MESSAGE = (1 << PLACE_BITS) - 1
 _PULL_MESSAGES = 8_192
 _PULL_BYTES = 2 << 20
 _PULL_S = 1
-# Reading pauses while this much waits for the writers. It keeps each of them a full batch ahead.
-_WAITING_TICKS_PER_LANE = 250_000
-_WAITING_BYTES_MAX = 64 << 20
-_WAITING_SLICES_MAX = 2_000
 _TRIM_S = 1
 
 
@@ -66,37 +59,25 @@ class Durable:
         self._broker = broker
         self._engine = engine
         self._decoder = decoder
-        self._live = live
         self._limit_bytes = limit_bytes
         self._start = start
         self._identity = ""
-        self._cursors = Cursors({}, "")
-        # The last message handed to the lanes, its time, and the last that each lane has stored.
+        self._pacer = Pacer(engine, live)
+        self._place = Place("", Cursors({}), [], str)
+        # The last message handed to the lanes, and its time.
         self._handed = self._handed_ns = self._resumed_ns = 0
-        self._stored = [0 for _ in engine.lanes]
-        self._waiting_ticks = self._waiting_bytes = 0
-        # For each batch that a lane has yet to store: when it reached the stream, and its oldest time.
-        self._waiting_since = [deque[tuple[int, int]]() for _ in engine.lanes]
         self._consumer = b""
         self._delivered = self._wanted = 0
-        self._changed = asyncio.Event()
-        self._paused = False
 
     async def run(self) -> None:
-        self._loop = asyncio.get_running_loop()
         await stay_linked(self._broker, "durable", self._take, self._use, self._on_loss)
 
     def behind_from_ns(self, now_ns: int) -> int | None:
-        """Give a time from which ticks may be missing, if any have waited for over a second. Any thread may ask."""
-        waiting = [times for slices in self._waiting_since for times in slices.copy()]
-        waiting += [(self._handed_ns, self._handed_ns)] * bool(self.backlog and self._handed_ns)
-        if not waiting or min(waiting)[0] > now_ns - SECOND:
-            return None
-        return min(min(waiting)[0] - self._engine.table.policy.max_age_ns, *(time_ns for _, time_ns in waiting))
+        return self._pacer.behind_from_ns(now_ns, self._handed_ns if self.backlog else None)
 
     def pause(self) -> None:
         """Hand the lanes nothing more."""
-        self._paused = True
+        self._pacer.is_paused = True
 
     def _on_loss(self, problem: str) -> None:
         self.problem, self.has_tried, self._consumer = problem, True, b""
@@ -125,10 +106,10 @@ class Durable:
             await asyncio.sleep(0.1)
         positions, self._resumed_ns = resumed.positions, resumed.durable_ns
         self._follow(found := await ensure(), positions)
-        if found.last < max(self._handed, self._cursors.furthest >> PLACE_BITS):
+        if found.last < max(self._handed, self._place.cursors.furthest >> PLACE_BITS):
             self._record_loss(time.time_ns(), None)
             # Whatever the stream still has from before the loss is older than what was handed over.
-            await self._until(lambda: not any(self._waiting_since))
+            await self._pacer.until(lambda: self._pacer.is_idle)
             if (first := await stream.first_after(jetstream, found, self._handed_ns)) > max(found.first, 1):
                 await jetstream.purge_stream(stream.STREAM, seq=first)
             self._follow(await ensure(renew=True), positions)
@@ -138,11 +119,13 @@ class Durable:
         trimming = asyncio.create_task(self._trim(jetstream))
         try:
             while self._consumer:
-                await self._until(self._has_room)
+                await self._pacer.until(self._pacer.has_room)
                 self._wanted = _PULL_MESSAGES
                 await link.publish(f"$JS.API.CONSUMER.MSG.NEXT.{stream.STREAM}.{name}", orjson.dumps(request), inbox)
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._until(lambda: self._wanted <= 0 or not self._consumer), 3 * _PULL_S)
+                    await asyncio.wait_for(
+                        self._pacer.until(lambda: self._wanted <= 0 or not self._consumer), 3 * _PULL_S
+                    )
                 if self._wanted > 0:
                     return
         finally:
@@ -154,22 +137,9 @@ class Durable:
             cursors = Cursors(positions, f"durable {found.identity} ")
             if self._identity or (not cursors.furthest and any(name.startswith("durable") for name in positions)):
                 self._record_loss(time.time_ns(), None)
-            self._identity, self._cursors = found.identity, cursors
-            self._handed = max((cursors.complete + 1 >> PLACE_BITS) - 1, 0)
-            self._stored = [self._handed for _ in self._engine.lanes]
-
-    def _has_room(self) -> bool:
-        room = self._waiting_ticks < _WAITING_TICKS_PER_LANE * len(self._stored) and not self._paused
-        return (
-            room
-            and self._waiting_bytes < _WAITING_BYTES_MAX
-            and max(map(len, self._waiting_since)) < _WAITING_SLICES_MAX
-        )
-
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            self._changed.clear()
-            await self._changed.wait()
+            self._identity, self._handed = found.identity, last_whole(cursors)
+            stored = [self._handed for _ in self._engine.lanes]
+            self._place = Place(f"durable {found.identity}", cursors, stored, lambda n: f"{stream.STREAM}:{n}")
 
     async def _trim(self, jetstream: JetStreamContext) -> None:
         """Remove what every lane has stored, which is the only way that the stream makes room."""
@@ -177,13 +147,13 @@ class Durable:
         while True:
             await asyncio.sleep(_TRIM_S)
             with contextlib.suppress(*LINK_ERRORS):
-                if (stored := min(self._stored)) > trimmed and await stream.identity(jetstream) == self._identity:
+                if (stored := min(self._place.stored)) > trimmed and await stream.identity(jetstream) == self._identity:
                     await jetstream.purge_stream(stream.STREAM, seq=stored + 1)
                     trimmed = stored
 
     async def _take(self, scanned: Scanned) -> None:
         deliveries, ended = self._in_order(scanned)
-        if deliveries and not self._paused:
+        if deliveries and not self._pacer.is_paused:
             indexes, numbers, times_ns = (np.array(column) for column in zip(*deliveries, strict=True))
             messages, first = scanned.messages[indexes], 0
             while first < len(messages):
@@ -192,7 +162,7 @@ class Durable:
                 first = decoded.end
                 await asyncio.sleep(0)
         self._wanted = 0 if ended else self._wanted - len(deliveries)
-        self._changed.set()
+        self._pacer.changed.set()
 
     def _in_order(self, scanned: Scanned) -> tuple[list[tuple[int, int, int]], bool]:
         """List the consumer's messages with their number and time, up to any that is missed. Tell if the pull ended."""
@@ -215,66 +185,12 @@ class Durable:
         return deliveries, ended
 
     def _hand_over(self, decoded: Decoded, numbers: Int64s, times_ns: Int64s, first: int) -> None:
-        engine, last = self._engine, int(numbers[decoded.end - 1])
+        last = int(numbers[decoded.end - 1])
         if (missing := last - self._handed - (decoded.end - first)) and self._handed:
             self._record_loss(int(times_ns[decoded.end - 1]), missing)
         self._handed, self._handed_ns = last, int(times_ns[decoded.end - 1])
 
-        def position(places: Int64s) -> Int64s:
-            found: Int64s = numbers[places >> PLACE_BITS] << PLACE_BITS | places & _WHOLE_MESSAGE
-            return found
-
-        ticks, positions = decoded.ticks, position(decoded.places)
-        if len(ticks) and positions[0] <= self._cursors.furthest:
-            new = self._cursors.unstored(engine.table.slots["id"][ticks["slot"]], positions)
-            ticks, positions = ticks.compress(new), positions[new]
-        rejects = []
-        for group in decoded.rejected:
-            # Rejects are stored by the lane that owns identity 0.
-            new = self._cursors.unstored(np.zeros_like(group.places), position(group.places))
-            rejects += [reject for reject, is_new in zip(group.make(), new, strict=True) if is_new]
-            engine.tally.receive(int(new.sum()), "rejected")
-            engine.count_reject(group.source, group.reason, int(new.sum()))
-        *shares, unstored = engine.split(ticks)
-        if len(unstored):
-            self._live.offer(ticks.take(unstored), positions[unstored] >> PLACE_BITS, time.time_ns())
-        for lane, rows in zip(engine.lanes, shares, strict=True):
-            own, own_rejects = ticks.take(rows), [] if lane.number else rejects
-            size = sum(len(reject.body) + 200 for reject in own_rejects)
-            self._count_waiting(len(own), size)
-            self._waiting_since[lane.number].append(
-                (int(times_ns[first]), int(own["time"].min(initial=times_ns[first])))
-            )
-            stored = functools.partial(self._on_stored, self._stored, lane.number, last, own, positions[rows], size)
-            lane.paced.append(
-                Batch(
-                    ticks=own,
-                    input=f"durable {self._identity} {lane.share}",
-                    positions=positions[rows],
-                    end=last << PLACE_BITS | _WHOLE_MESSAGE,
-                    rejects=own_rejects,
-                    done=functools.partial(self._from_writer, stored),
-                )
-            )
-            lane.has_work.set()
-
-    def _count_waiting(self, ticks: int, size: int) -> None:
-        self._waiting_ticks += ticks
-        self._waiting_bytes += size
-
-    def _from_writer(self, callback: Callable[[Bools], None], stored: Bools) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed, and nothing goes live any more.
-            self._loop.call_soon_threadsafe(callback, stored)
-
-    def _on_stored(
-        self, progress: list[int], lane: int, last: int, ticks: Ticks, positions: Int64s, size: int, stored: Bools
-    ) -> None:
-        progress[lane] = last
-        self._count_waiting(-len(ticks), -size)
-        self._waiting_since[lane].popleft()
-        self._changed.set()
-        if stored.any():
-            self._live.offer(ticks.compress(stored), positions[stored] >> PLACE_BITS, time.time_ns())
+        self._pacer.hand_over(self._place, decoded, numbers, int(times_ns[first]))
 
     def _record_loss(self, until_ns: int, messages: int | None) -> None:
         log.error("The durable stream was purged or made anew, and lost messages (%s)", messages or "number unknown")

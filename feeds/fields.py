@@ -1,8 +1,9 @@
 """Reads one field of a tick from its text. Every decoder goes through here, so all accept the same spellings."""
 
+import math
 from typing import Any
 
-from feeds.numbers import NUMBER_BYTES_MAX, Decimal, nearest_float, read_decimal, scaled
+from feeds.numbers import NUMBER_BYTES_MAX, Decimal, is_exact, nearest_float, read_decimal, scaled
 from feeds.rows import BAD_SEQ, BAD_SIDE, NOT_NUMBER, NOT_TEXT, SEQ, SIDE, TIME
 from feeds.times import epoch_ns, text_ns
 from lanes.kernel import Bytes, constant, inline, step
@@ -52,3 +53,26 @@ def set_text(tick: Any, field: int, text: Bytes, start: int, end: int, scratch: 
     if number[4] != end or start == end:
         return BAD_SEQ if field == SEQ else NOT_NUMBER
     return set_number(tick, field, number, text, start, scratch)
+
+
+# A power of ten, which is applied exactly, and a further factor.
+type Scale = tuple[int, float]
+
+
+def scale_of(factor: float) -> Scale:
+    if not 1e-18 <= factor <= 1e18:
+        raise ValueError("price_scale is a positive number, such as 0.01")
+    shift = round(math.log10(factor))
+    return (shift, 1.0) if float(f"1e{shift}") == factor else (0, float(factor))
+
+
+@step
+def set_scaled(tick: Any, field: int, text: Bytes, start: int, end: int, scale: Scale, scratch: Bytes) -> int:
+    """Set a price from text that has to be scaled, and give a fault."""
+    digits, power, negative, inexact, after = read_decimal(text, start, end)
+    if after != end or start == end or end - start >= NUMBER_BYTES_MAX:
+        return NOT_NUMBER
+    shift = scale[0] if is_exact(digits, power + scale[0]) and is_exact(digits, power) else 0
+    value = nearest_float((digits, power + shift, negative, inexact, after), text, start, scratch)
+    tick["values"][field] = value * scale[1] * (1.0 if shift == scale[0] else 10.0 ** scale[0])
+    return 0

@@ -39,6 +39,7 @@ from feeds.rows import (
     SYMBOL,
     TOO_LARGE,
     TOO_MANY,
+    WHOLE,
     begin,
     blame,
     write_key,
@@ -59,7 +60,7 @@ _CANDIDATES[[len(name) * 37 + ord(name[-1]) * 3 + ord(name[2]) & 1023 for name i
 assert (_CANDIDATES >= 0).sum() == FIELD_COUNT
 _WRONG_TYPE = np.array([*[NOT_NUMBER] * VALUE_COUNT, NOT_TEXT, BAD_TIME, BAD_SEQ, BAD_SIDE, NOT_TEXT])
 _IN_SOURCE = np.array([bool(NAME.fullmatch(chr(byte))) for byte in range(256)])
-_ARROW_MARK, _BYTE_ORDER_MARK = constant(b"\xff" * 4), constant(b"\xef\xbb\xbf")
+ARROW_MARK, _BYTE_ORDER_MARK = constant(b"\xff" * 4), constant(b"\xef\xbb\xbf")
 _DOT = ord(".")
 
 
@@ -161,7 +162,7 @@ def read_messages(
         start, end = messages[index]["start"], messages[index]["end"]
         source = source_span(data, messages[index])
         at = -BAD_SOURCE if source[0] == source[1] else -TOO_LARGE if end - start > MESSAGE_BYTES_MAX else start
-        if count >= rows_wanted or (at >= 0 and has_word(_ARROW_MARK, data, start, end)):
+        if count >= rows_wanted or (at >= 0 and has_word(ARROW_MARK, data, start, end)):
             return count, index
         count_before, key_before, listed, more = count, key, False, at >= 0
         if more:
@@ -175,6 +176,7 @@ def read_messages(
                 at = -TOO_MANY
                 break
             begin(ticks[count], rows[count], index, at, times_ns[index])
+            rows[count]["item"] = count - count_before
             at, key = _read_tick(data, at, end, source, ticks[count], rows[count], keys, key, scratch)
             if at < 0:
                 break
@@ -187,5 +189,5 @@ def read_messages(
         if at != end:
             begin(ticks[count_before], rows[count_before], index, start, times_ns[index])
             rows[count_before]["end"], rows[count_before]["fault"] = end, -at if at < 0 else NOT_JSON
-            count, key = count_before + 1, key_before
+            rows[count_before]["item"], count, key = WHOLE, count_before + 1, key_before
     return count, len(messages)

@@ -88,10 +88,15 @@ def read_decimal(text: Bytes, start: int, end: int) -> Decimal:
 
 
 @inline
+def is_exact(digits: Any, power: int) -> bool:
+    return digits <= _EXACT_MAX and abs(power) < len(_POWERS)
+
+
+@inline
 def nearest_float(number: Decimal, text: Bytes, start: int, scratch: Bytes) -> float:
     """Give the float nearest to a number that `read_decimal` found at `start`."""
     digits, power, negative, _, end = number
-    if digits <= _EXACT_MAX and abs(power) < len(_POWERS):
+    if is_exact(digits, power):
         value: float = float(digits) / _POWERS[-power] if power < 0 else float(digits) * _POWERS[power]
         return -value if negative else value
     scratch[copy_bytes(text, start, end, scratch, 0)] = 0

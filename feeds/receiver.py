@@ -9,8 +9,9 @@ from typing import Protocol
 
 import numpy as np
 
-from feeds.decoder import PLACE_BITS, Decoder
+from feeds.decoder import Decoder
 from feeds.link import LINK_ERRORS, Broker, Link, stay_linked
+from feeds.rejecting import PLACE_BITS
 from feeds.scanner import Scanned
 from lanes.engine import Engine
 from lanes.kernel import Int64s
@@ -92,7 +93,11 @@ class Receiver:
             for group in decoded.rejected:
                 engine.tally.receive(len(group.places), "rejected")
                 engine.count_reject(group.source, group.reason, len(group.places))
-                engine.notes.add_rejects(group.make(), len(group.places))
+                engine.notes.add_rejects(
+                    group.source, (reject for _, reject in group.make()), len(group.places), now_ns
+                )
+            for gap in decoded.gaps:
+                engine.notes.add_gap(gap)
             ticks = self._live.offer(decoded.ticks, decoded.places >> PLACE_BITS, now_ns)
             engine.tally.receive(len(decoded.ticks) - len(ticks), "duplicate")
             if engine.has_room(len(ticks)):

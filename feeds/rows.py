@@ -1,10 +1,11 @@
 """What a decoder says about each tick beside its values: where it came from, and what is wrong with it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanes.kernel import Bytes, copy_bytes, inline
+from lanes.fields import FIELDS as FIELDS
+from lanes.kernel import Bytes, Records, copy_bytes, inline
 from lanes.limits import (
     MESSAGE_BYTES_MAX,
     MESSAGE_TICKS_MAX,
@@ -14,17 +15,27 @@ from lanes.limits import (
     SYMBOL_BYTES_MAX,
 )
 from lanes.names import NAME_RULE
-from lanes.tick import NO_SEQ, NO_SIDE, VALUE_COUNT, VALUES
+from lanes.tick import NO_SEQ, NO_SIDE, VALUE_COUNT
 
-FIELDS = (*VALUES, "symbol", "time", "seq", "side", "point")
 SYMBOL, TIME, SEQ, SIDE, POINT = range(VALUE_COUNT, len(FIELDS))
 FIELD_COUNT = len(FIELDS)
 
-# `start` and `end` bound the tick's own bytes; `key` and `key_end` its look-up key among the keys.
-ROW = np.dtype([(name, "i4") for name in ("message", "start", "end", "key", "key_end", "fault", "field")])
+# `start` and `end` bound the tick's own bytes; `key` and `key_end` its look-up key among the keys. `item` is its
+# number in its message, which stays the same whatever the settings, or WHOLE if the message could not be read.
+ROW = np.dtype([(name, "i4") for name in ("message", "start", "end", "key", "key_end", "fault", "field", "item")])
+WHOLE = -1
 KEY_BYTES_MAX = SOURCE_BYTES_MAX + SYMBOL_BYTES_MAX + POINT_BYTES_MAX + 2
 
 _REASONS = [""]
+
+
+class Buffers(NamedTuple):
+    """Where a reader writes."""
+
+    ticks: Records
+    rows: Records
+    keys: Bytes
+    scratch: Bytes
 
 
 def _fault(reason: str) -> int:
@@ -52,11 +63,22 @@ BAD_TIME = _fault("time is neither an epoch time nor ISO 8601")
 NO_OFFSET = _fault("time has no offset: add Z or for example +05:30")
 BAD_FORMAT = _fault("time does not fit the time format")
 ROUNDED_TIME = _fault("time has been rounded to a few digits, as a spreadsheet does")
+EARLY_EPOCH = _fault("time is too small to be an epoch time")
+CUT_LINE = _fault("the last line has no end and its time is decades off, so it is cut short")
 NO_TIME = _fault("time is missing")
 SKIPPED_TIME = _fault("time does not exist in the zone, whose clocks went forward")
 REPEATED_TIME = _fault("time occurs twice in the zone, whose clocks went back")
 TOO_OLD = _fault("time is before the year 1800")
 TOO_NEW = _fault("time is more than a day ahead")
+NOT_A_DOCUMENT = _fault("the message is not JSON")
+NO_RULE = _fault("the message is of no kind that its format knows")
+NO_FORMAT = _fault("the message's header names no known format")
+BAD_GAP = _fault("a gap needs from and to in nanoseconds, in that order, and may list up to 100 symbols")
+DECODER_FAILED = _fault("the decoder failed")
+NOT_FIX = _fault("the message is not FIX")
+FIX_CUT = _fault("the FIX message is cut short, or has a field that is not tag=value")
+FIX_COUNT = _fault("the FIX message has not as many entries as its tag 268 says")
+FIX_BUST = _fault("the entry changes or cancels a trade, which is left to `ticklane delete`")
 NO_VALUE = _fault("a tick needs a price or a side of a quote")
 
 _COLON = ord(":")
@@ -73,6 +95,7 @@ def begin(tick: Any, row: Any, message: int, start: int, time_ns: int) -> None:
     for column in range(VALUE_COUNT):
         tick["values"][column] = np.nan
     row["message"], row["start"], row["end"], row["fault"], row["field"] = message, start, start, 0, 0
+    row["item"] = 0
 
 
 @inline

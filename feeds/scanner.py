@@ -1,5 +1,7 @@
 """Splits the bytes of a NATS connection into messages, without making an object for each."""
 
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -107,3 +109,14 @@ class Scanner:
             return None
         self._start = end
         return Scanned(data, self._messages[:count], data[others:end].tobytes())
+
+
+def pack(subjects: Sequence[bytes], payloads: Sequence[bytes], heads: Sequence[bytes] = ()) -> tuple[Bytes, Records]:
+    """Lay out messages from elsewhere as scanned ones. One subject may stand for all."""
+    subjects = subjects if len(subjects) == len(payloads) else [*subjects] * len(payloads)
+    parts = list(itertools.chain(*zip(subjects, heads or [b""] * len(payloads), payloads, strict=True)))
+    ends = np.cumsum([0, *map(len, parts)])
+    messages = np.empty(len(payloads), MESSAGE)
+    messages["subject"], messages["start"], messages["end"] = ends[:-1:3], ends[2::3], ends[3::3]
+    messages["subject_end"] = messages["reply"] = messages["reply_end"] = messages["headers"] = ends[1::3]
+    return np.frombuffer(bytearray().join([*parts, b"\r\n"]), np.uint8), messages

@@ -1,6 +1,7 @@
-"""The JetStream stream behind `durable.>`."""
+"""The JetStream streams: the one behind `durable.>`, and the raw record of venues, which drops its oldest."""
 
 import secrets
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
@@ -8,7 +9,9 @@ from typing import NamedTuple
 from nats.js import JetStreamContext, api
 from nats.js.errors import NotFoundError
 
-STREAM = "TICKLANE"
+from feeds.headers import FORMAT
+
+STREAM, RAW_STREAM = "TICKLANE", "TICKLANE_RAW"
 _IDENTITY = "ticklane.id"
 
 
@@ -73,3 +76,38 @@ async def add_reader(jetstream: JetStreamContext, first: int) -> str:
         num_replicas=1,
     )
     return (await jetstream.add_consumer(STREAM, config)).name
+
+
+def raw_subject(source: str) -> str:
+    return f"raw.{source}"
+
+
+async def ensure_for_producer(jetstream: JetStreamContext, *, limit_bytes: int, with_raw: bool) -> None:
+    """Create the streams that are missing, as when no daemon has run yet. Those that exist are left as they are."""
+    try:
+        await jetstream.stream_info(STREAM)
+    except NotFoundError:
+        await ensure(jetstream, limit_bytes=limit_bytes, replicas=1)
+    try:
+        _ = with_raw and await jetstream.stream_info(RAW_STREAM)
+    except NotFoundError:
+        await jetstream.add_stream(name=RAW_STREAM, subjects=[raw_subject("*")], max_bytes=limit_bytes // 4)
+
+
+async def read_raw(
+    jetstream: JetStreamContext, source: str, from_ns: int, to_ns: int
+) -> AsyncIterator[tuple[int, bytes, str | None]]:
+    """Yield the time, bytes and format of each message that the record has now."""
+    last = (await jetstream.get_last_msg(RAW_STREAM, raw_subject(source))).seq or 0
+    config = api.ConsumerConfig(ack_policy=api.AckPolicy.NONE, inactive_threshold=3_600, mem_storage=True)
+    reader = await jetstream.pull_subscribe(raw_subject(source), stream=RAW_STREAM, config=config)
+    try:
+        while True:
+            for message in await reader.fetch(1_000, timeout=10):
+                time_ns = int(message.reply.split(".")[-2 if message.reply.count(".") == 8 else 9])
+                if from_ns <= time_ns < to_ns:
+                    yield time_ns, message.data, (message.headers or {}).get(FORMAT)
+                if message.metadata.sequence.stream >= last or time_ns >= to_ns:
+                    return
+    finally:
+        await jetstream.delete_consumer(RAW_STREAM, (await reader.consumer_info()).name)

@@ -79,7 +79,7 @@ class Engine:
             ticks, origins = ticks.take(new), origins[new]
         self.sources.observe(ticks)
         self.window.add(ticks, now_ns)
-        if self.table.policy.contiguous_sources:
+        if self.table.has_contiguous:
             self._skips.observe(ticks, now_ns)
         return ticks, self.conflator.offer(ticks, origins, now_ns, congested=congested)
 

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from lanes.backfills import LoadQueue
 from lanes.kernel import Bools, Int64s
@@ -23,7 +23,14 @@ _CAUGHT_UP_NS = SECOND // 4
 _SHEDDING_NS = 5 * SECOND
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+class Lease(NamedTuple):
+    """The right to store an input's batches, until someone else takes it."""
+
+    name: str
+    token: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Batch:
     """Ticks in order of arrival, from one input.
 
@@ -38,6 +45,7 @@ class Batch:
     rejects: list[Reject] = field(default_factory=list)
     done: Callable[[Bools], None] = lambda stored: None
     checked: bool = False
+    lease: Lease | None = None
 
 
 class Lane:

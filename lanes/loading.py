@@ -1,11 +1,11 @@
-"""What a program that reads files asks of the one that writes the store."""
+"""What a command asks of whoever writes the store: to load files, edit the map and replay rejects."""
 
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct, field
 
-from lanes.table import Name
-from lanes.tick import LATEST, Reject
+from lanes.table import Name, SymbolMap
+from lanes.tick import LATEST, Reject, Ticks
 
 type Kind = Literal["trades", "quotes"]
 type FileState = Literal["discovered", "growing", "ready", "loading", "finished", "error"]
@@ -104,6 +104,44 @@ class Listing(Struct, frozen=True, array_like=True):
     tick_size: float | None
 
 
+class RejectGroup(Struct, frozen=True):
+    """The rejects of one source and reason, with the start of the newest."""
+
+    source: str
+    reason: str
+    count: int
+    first: int
+    last: int
+    example: str
+    position: str | None
+
+
+class Reread(NamedTuple):
+    """Rejects that have been decoded again. Each tick has its reject's number and its item there.
+
+    `failed` has the reason of each item that still fails, under None if that is the whole message.
+    """
+
+    ticks: Ticks
+    places: list[tuple[int, int]]
+    failed: dict[int, dict[int | None, str]]
+
+
+# For each reject's arrival: its reason, the items that are done, and how many are not. With none left, it is deleted.
+type Revisions = dict[int, tuple[str, list[int], int]]
+
+
+class Replayed(Struct, frozen=True):
+    """What became of the rejects up to an arrival."""
+
+    until: int
+    stored: int = 0
+    duplicate: int = 0
+    passed: int = 0
+    rejected: int = 0
+    from_files: int = 0
+
+
 class IntakeLostError(Exception):
     """The writer has gone or given way. Whatever was under way can be resumed through another."""
 
@@ -149,3 +187,13 @@ class Intake(Protocol):
     def entries(self, source: str | None) -> list[Entry]: ...
 
     def describe(self, listings: list[Listing]) -> None: ...
+
+    def mapping(self) -> SymbolMap: ...
+
+    def edit_map(self, source: str, changes: dict[str, str | None]) -> None:
+        """Set each symbol's target, or remove it. It is in force once this returns."""
+
+    def reject_groups(self, source: str | None, reason: str | None) -> list[RejectGroup]: ...
+
+    def replay(self, source: str | None, reason: str | None, after: int, until: int) -> Replayed | None:
+        """Replay some of the rejects that arrived in a span. None means that there are none."""

@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -12,8 +12,8 @@ from lanes.units import SECOND
 
 # Past this many unwritten gaps, further ones widen a single gap over all sources.
 GAPS_MAX = 10_000
-REJECTS_MAX = 50_000
-REJECT_BYTES_MAX = 64 << 20
+# Rejects that wait in memory take at most this much, and each about this much beside its body.
+REJECT_BYTES_MAX, _REJECT_BYTES = 64 << 20, 500
 EVENTS_MAX = 1_000
 # Losses this close together are one gap.
 _JOIN_NS = SECOND
@@ -82,7 +82,7 @@ class Notes:
         self.known_since_ns = LATEST
         self._forgotten_ns = NEVER
         self._rejects: deque[Reject] = deque()
-        self._reject_bytes = 0
+        self._reject_bytes = Counter[str]()
         self.events: deque[Event] = deque(maxlen=EVENTS_MAX)
 
     def add_gap(self, gap: Gap, *, exact: bool = False) -> None:
@@ -138,17 +138,17 @@ class Notes:
         with self._lock:
             return list(self._unwritten.values())
 
-    def add_rejects(self, rejects: Iterable[Reject], count: int) -> None:
-        """Keep `count` rejects of one source while there is room. The rest become a gap."""
+    def add_rejects(self, source: str, rejects: Iterable[Reject], count: int, now_ns: int) -> None:
+        """Keep the rejects of `count` ticks while a source has under half of the room. The rest are a gap."""
         with self._lock:
-            for kept, reject in enumerate(rejects):
-                if len(self._rejects) >= REJECTS_MAX or self._reject_bytes >= REJECT_BYTES_MAX:
-                    self.add_gap(
-                        Gap(reject.arrival, reject.arrival + count, "rejects_full", reject.source, None, count - kept)
-                    )
-                    return
+            found, sizes = iter(rejects), self._reject_bytes
+            others = sizes.total() - sizes[source]
+            while count and others + 2 * sizes[source] < REJECT_BYTES_MAX and (reject := next(found, None)):
                 self._rejects.append(reject)
-                self._reject_bytes += len(reject.body)
+                sizes[source] += len(reject.body) + _REJECT_BYTES
+                count -= reject.ticks
+            if count > 0:
+                self.add_gap(Gap(now_ns, now_ns + count, "rejects_full", source, None, count))
 
     def rejects(self) -> list[Reject]:
         with self._lock:
@@ -160,8 +160,9 @@ class Notes:
             for gap in gaps:
                 if self._unwritten.get(gap.id) is gap:
                     del self._unwritten[gap.id]
-            for _ in rejects:
-                self._reject_bytes -= len(self._rejects.popleft().body)
+            for reject in rejects:
+                self._reject_bytes[reject.source] -= len(self._rejects.popleft().body) + _REJECT_BYTES
+            self._reject_bytes = +self._reject_bytes
             for event in events:
                 if self.events and self.events[0] is event:
                     self.events.popleft()

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from lanes.formulas import Formula
 from lanes.session import Session
 from lanes.units import DAY, SECOND
 
@@ -35,6 +36,9 @@ class Policy:
     default: Class
     named: tuple[Class, ...]
     contiguous_sources: frozenset[str]
+    # The sources that take only the symbols of their map.
+    strict_sources: frozenset[str]
+    derived: tuple[Formula, ...]
     live_rate_max: int
 
     @property

@@ -44,6 +44,14 @@ class Name(NamedTuple):
         return (self.series if self.point is None else f"{self.series}\0{self.point}").encode()
 
 
+# Each source's symbols, and the firm's own that they stand for.
+type SymbolMap = dict[str, dict[str, str]]
+
+
+class UnmappedError(Exception):
+    """A source that takes only mapped symbols has sent another."""
+
+
 class TableFullError(Exception):
     """A limit on series, points or sources is reached."""
 
@@ -89,6 +97,12 @@ def _index_slot(index: Int64s, text: Bytes, seed: int, slot: int, place: int) ->
     index[_probe(index, text, home_cell(index, seed, text, start, end), text, start, end)] = place << 32 | slot + 1
 
 
+@kernel
+def _index_slots(index: Int64s, text: Bytes, seed: int, slots: Records, chosen: Int64s) -> None:
+    for slot in chosen:
+        _index_slot(index, text, seed, slot, np.int64(slots[slot]["key"]))  # type: ignore[arg-type]
+
+
 class SeriesTable:
     """Any thread may add a name, under the lock, or read without it: slots are only ever appended."""
 
@@ -110,6 +124,11 @@ class SeriesTable:
         self._points: dict[int, dict[str, int]] = {}
         self._source_numbers: dict[str, int] = {}
         self._prefixes: dict[str, int] = {}
+        self.mapping: SymbolMap = {}
+        self.has_contiguous = bool(policy.contiguous_sources)
+        self._targets: dict[str, set[str]] = {}
+        # The places in the text of the keys that the map leads elsewhere.
+        self._aliases: dict[Name, int] = {}
 
     def __len__(self) -> int:
         return len(self.names)
@@ -140,6 +159,49 @@ class SeriesTable:
                 points[name.point] = self._add(name, identity, head)
             return points[name.point]
 
+    def resolve(self, name: Name) -> int:
+        """Give the slot of a name as its source writes it. The index then has it, until the map changes."""
+        with self._lock:
+            if not (mapped := self._mapped(name)):
+                raise UnmappedError("the symbol is not in the source's map")
+            slot = self.intern(mapped)
+            if mapped != name:
+                if name not in self._aliases and len(self._aliases) < self.capacity // 4 and self._has_text_room:
+                    self._aliases[name] = self._keep(name.key)
+                if name in self._aliases:
+                    _index_slot(self.index, self.text, self.seed, slot, self._aliases[name])
+            return slot
+
+    def remap(self, mapping: SymbolMap) -> None:
+        with self._lock:
+            if mapping != self.mapping:
+                self.mapping, self._targets = mapping, {source: set(own.values()) for source, own in mapping.items()}
+                self._index_anew()
+
+    def promise_contiguous(self, slots: Records) -> None:
+        """Note that a format numbers the trades of these series one by one."""
+        self.slots["contiguous"][slots], self.has_contiguous = True, True
+
+    def _mapped(self, name: Name) -> Name | None:
+        source, _, symbol = name.series.partition(":")
+        if target := self.mapping.get(source, {}).get(symbol):
+            return Name(f"{source}:{target}", name.point)
+        return name if source not in self.policy.strict_sources or symbol in self._targets.get(source, ()) else None
+
+    def _index_anew(self) -> None:
+        mapped = [self._source_numbers.get(source, -1) for source in (*self.mapping, *self.policy.strict_sources)]
+        is_own = np.ones(len(self), np.bool_)
+        for slot in np.flatnonzero(np.isin(self.slots["source"][: len(self)], mapped)).tolist():
+            is_own[slot] = self._mapped(self.names[slot]) == self.names[slot]
+        _index_slots(
+            index := np.zeros(len(self.index), np.int64), self.text, self.seed, self.slots, np.flatnonzero(is_own)
+        )
+        self.index = index
+
+    @property
+    def _has_text_room(self) -> bool:
+        return self._text_used + _SLOT_TEXT_BYTES_MAX <= len(self.text)
+
     def source_number(self, source: str) -> int:
         with self._lock:
             if source not in self._source_numbers:
@@ -156,7 +218,10 @@ class SeriesTable:
     def apply(self, policy: Policy) -> None:
         """Give every series its class under a new policy. Ticks keep flowing meanwhile."""
         with self._lock:
-            self.policy = policy
+            was_strict, self.policy = self.policy.strict_sources, policy
+            self.has_contiguous |= bool(policy.contiguous_sources)
+            if policy.strict_sources != was_strict:
+                self._index_anew()
             names = self.names[:]
             self.source_classes = [set() for _ in self.sources]
         for slot, name in enumerate(names):
@@ -177,7 +242,7 @@ class SeriesTable:
 
     def _add(self, name: Name, identity: int, head: int) -> int:
         slot = len(self)
-        if slot == self.capacity or self._text_used + _SLOT_TEXT_BYTES_MAX > len(self.text):
+        if slot == self.capacity or not self._has_text_room:
             raise TableFullError(f"the table of {self.capacity:,} series and points is full; raise series_max")
         source = self.source_number(name.series.partition(":")[0])
         key, label = self._keep(name.key), self._keep(orjson.dumps(name.point or name.series))
@@ -185,7 +250,8 @@ class SeriesTable:
         rules = self._rules(name.series, source)
         self.slots[slot] = (identity, LATEST, NEVER, head, key, label, tail, source, identity % self.lanes, *rules)
         self.names.append(name)
-        _index_slot(self.index, self.text, self.seed, slot, key)
+        if not (self.mapping or self.policy.strict_sources) or self._mapped(name) == name:
+            _index_slot(self.index, self.text, self.seed, slot, key)
         return slot
 
     def _keep(self, text: bytes) -> int:

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lanes.fields import VALUES as VALUES
 from lanes.kernel import Records
 from lanes.units import SECOND
 
 type Ticks = Records
 
-# The float columns. NaN means absent.
-VALUES = ("price", "size", "bid", "ask", "bid_size", "ask_size", "total_volume")
+# The places of the float columns, in which NaN means absent.
 PRICE, SIZE, BID, ASK, BID_SIZE, ASK_SIZE, TOTAL_VOLUME = range(len(VALUES))
 VALUE_COUNT = len(VALUES)
 SIDES = (None, "buy", "sell")
@@ -66,10 +66,18 @@ def plain_fields(tick: np.void, symbol: str, point: str | None) -> dict[str, str
 
 
 class Reject(NamedTuple):
-    """A message or tick that could not be read or stored. `position` is its place in a file or a stream."""
+    """A message or tick that could not be read or stored. `position` is its place in a file or a stream.
+
+    To read it again takes the `format` that its header named, the items of it that are `done`, and the time
+    that stands in for an absent one. `ticks` counts the items that failed.
+    """
 
     arrival: int
     source: str
     reason: str
     body: bytes
     position: str | None = None
+    format: str | None = None
+    done: list[int] | None = None
+    time_ns: int | None = None
+    ticks: int = 1

@@ -8,9 +8,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from lanes import fields
+from lanes.tables import arrow_bytes
 from live import openapi
 from live.asking import READS, ReadError
-from live.encoding import to_json
+from live.encoding import MEDIA_TYPES, to_json
 from live.loading import Loading
 from live.metrics import exposition
 from live.reads import Reads
@@ -82,6 +84,11 @@ def application(
     async def describe(_: web.Request) -> web.Response:
         return _json(openapi.document())
 
+    async def tick_schema(request: web.Request) -> web.Response:
+        if request.path.endswith(".json"):
+            return _json(fields.json_schema())
+        return web.Response(body=arrow_bytes(fields.arrow_schema().empty_table()), content_type=MEDIA_TYPES["arrow"])
+
     async def read(request: web.Request) -> web.Response:
         body, media_type, headers = await reads.answer(request.path.removeprefix("/api/"), _parameters(request))
         return web.Response(body=body, content_type=media_type, headers=headers)
@@ -117,6 +124,7 @@ def application(
         "/ws": sockets.serve,
         "/api/load": load,
     }
+    gets |= dict.fromkeys(("/schema/tick.json", "/schema/tick.arrow"), tick_schema)
     gets |= {f"/api/{name}": read for name in READS} | {f"/udf/{name}": datafeed for name in openapi.UDF}
     app.add_routes(
         [

@@ -44,6 +44,10 @@ def document() -> dict[str, Any]:
         "/metrics": _operation("Prometheus metrics", [], "text/plain"),
         "/openapi.json": _operation("This document", [], json),
         "/ws": _operation("A WebSocket. The parameters make a first subscription", _parameters(Subscribe)),
+        "/schema/tick.json": _operation("The JSON Schema of a tick", [], json),
+        "/schema/tick.arrow": _operation(
+            "The Arrow schema of ticks, as a stream with no rows", [], MEDIA_TYPES["arrow"]
+        ),
         "/api/load": _operation("The WebSocket of `ticklane load`. Its messages are private", []),
     }
     for name, kind in asking.READS.items():

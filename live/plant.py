@@ -55,7 +55,7 @@ class Plant:
     floor_ns: Callable[[int | None], int]
     spilled: Callable[[int], list[tuple[int, int]]]
     is_recovering: Callable[[], bool] = bool
-    durable_behind: Callable[[int], int | None] = lambda now_ns: None
+    durable_behind: Callable[[str, int], int | None] = lambda source, now_ns: None
     read_time: Callable[[str], int]
     clock: Callable[[], int] = time.time_ns
     patience: threading.local = field(default_factory=threading.local)
@@ -215,7 +215,7 @@ class Plant:
         """Call it after `pending` and before the store, which is the way that ticks move."""
         # The window has a spilled tick, but a durable one only once it is stored.
         spans = self.spilled(int(self.engine.table.slots["lane"][head])) if from_ns < window_from_ns else []
-        if (behind_ns := self.durable_behind(now_ns := self.clock())) is not None:
+        if (behind_ns := self.durable_behind(self.name(head).partition(":")[0], now_ns := self.clock())) is not None:
             spans.append((behind_ns, now_ns))
         spans = [(first_ns, last_ns) for first_ns, last_ns in spans if first_ns < to_ns and last_ns >= from_ns]
         return [Gap(min(spans)[0], max(last_ns for _, last_ns in spans) + 1, "backlog")] if spans else []

@@ -8,8 +8,10 @@ from typing import Protocol
 import numpy as np
 
 from lanes.conflation import Messages
+from lanes.derived import Derived
 from lanes.engine import Engine
 from lanes.kernel import Int64s
+from lanes.stamps import Stamps
 from lanes.tick import Ticks
 from lanes.units import MS, SECOND
 from live.frames import Framer, Frames
@@ -34,7 +36,8 @@ class Outlet(Protocol):
 class Subjects:
     """Owned by the receive thread."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, stamps: Stamps) -> None:
+        self._stamps, self._derived, self._is_deriving = stamps, Derived(engine.table, engine.window), False
         self.sent = 0
         self.listener: Callable[[Frames], None] = lambda frames: None
         self._engine = engine
@@ -42,6 +45,7 @@ class Subjects:
         self._outlet: Outlet | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_ns = 0
+        self._is_ending = False
 
     def attach(self, link: Outlet | None) -> None:
         self._outlet = link
@@ -56,6 +60,7 @@ class Subjects:
 
     def flush(self) -> None:
         """Send every value that waits, due or not."""
+        self._is_ending = True
         while self._outlet and (messages := self._engine.conflator.collect(now_ns := time.time_ns(), everything=True)):
             self._send(messages, now_ns)
 
@@ -89,3 +94,12 @@ class Subjects:
             self.sent += len(frames.payloads)
         for lane, age_ns in zip(self._engine.lanes, ages_ns.tolist(), strict=True):
             lane.meter.published(age_ns)
+        if self._engine.table.policy.derived and self._derived.observe(messages.rows["slot"]) and not self._is_deriving:
+            self._is_deriving = True
+            asyncio.get_running_loop().call_soon(self._derive)
+
+    def _derive(self) -> None:
+        self._is_deriving, now_ns = False, time.time_ns()
+        if not self._is_ending and len(ticks := self._derived.collect(now_ns)):
+            ticks["arrival"] = self._stamps.take(len(ticks), now_ns) + np.arange(len(ticks))
+            self._engine.enqueue(self.offer(ticks, np.arange(len(ticks)), now_ns), now_ns)

@@ -80,6 +80,12 @@ def narrow(connection: Connection, names: list[str]) -> None:
     )
 
 
+def expired(connection: Connection, names: list[str]) -> dict[str, int]:
+    query = """select source || ':' || symbol, expired_ns from ticklane_private.series
+        where id = any(%s::int8[]) and expired_ns is not null"""
+    return dict(connection.execute(query, [list(map(series_id, names))]).fetchall())
+
+
 def describe(connection: Connection, policy: Policy, listings: list[Listing]) -> None:
     _insert(
         connection, _DESCRIBE, policy, {one.series: (None, None, one.description, one.tick_size) for one in listings}

@@ -16,16 +16,30 @@ from lanes.backfills import Piece
 from lanes.bars import BAR
 from lanes.engine import Engine
 from lanes.kernel import Int64s
-from lanes.loading import Beginning, Ending, Entry, IntakeError, IntakeLostError, Listing, Load, Probe, Span
+from lanes.loading import (
+    Beginning,
+    Ending,
+    Entry,
+    IntakeError,
+    IntakeLostError,
+    Listing,
+    Load,
+    Probe,
+    RejectGroup,
+    Replayed,
+    Reread,
+    Span,
+)
 from lanes.notes import Gap
 from lanes.stamps import Stamps
-from lanes.table import Name, TableFullError
+from lanes.table import Name, SymbolMap, TableFullError
 from lanes.tick import TICK, Reject
 from lanes.units import DAY
-from store import catalogue, loads, notes
+from store import catalogue, loads, notes, rejects, symbols
 from store.database import Database, Session
 from store.errors import StoreAwayError, StoreRefusedError
 from store.probes import find_stored
+from store.replayer import replay_page
 from store.schema import Connection
 from store.sink import BATCH_ROWS_MAX, Sink
 from store.ticks import Removal, Removed
@@ -40,12 +54,17 @@ _PATIENCE_S = 120
 
 @dataclass(kw_only=True, slots=True)
 class Storing:
-    """What all intakes share. `forget` clears a span of a series from the receive thread's memory."""
+    """What all intakes share. `forget` clears a span of a series from the receive thread's memory.
+
+    `on_edit` puts a map of symbols in force, and `new_rereader` gives what decodes rejects again.
+    """
 
     engine: Engine
     database: Database
     writers: list[Writer]
     stamps: Stamps
+    new_rereader: Callable[[], Callable[[list[Reject]], Reread]]
+    on_edit: Callable[[SymbolMap], None]
     forget: Callable[[int, int, int], None] = lambda head, from_ns, to_ns: None
     is_behind: Callable[[], bool] = bool
     loading: threading.Lock = field(default_factory=threading.Lock)
@@ -59,6 +78,7 @@ class LocalIntake:
         self._session = Session(storing.database, "load")
         self._stopped = threading.Event()
         self._has_claim = False
+        self._reread: Callable[[list[Reject]], Reread] | None = None
 
     def stop(self) -> None:
         self._stopped.set()
@@ -104,6 +124,8 @@ class LocalIntake:
         arrivals = load.arrival + (load.rows - load.tail_rows) * tail_only, load.arrival + load.rows - 1
         with self._connection() as connection:
             spans, removed = loads.spans_of(connection, load), 0
+            if not tail_only and not load.candles and (series := self._tickless(connection, spans)):
+                raise IntakeError(f"its ticks of {series} were not kept, so their candles cannot be taken back")
             if not tail_only:
                 # If this is cut short, the next load of the file does it again.
                 loads.revise(connection, structs.replace(load, finished=False, order=0))
@@ -115,11 +137,11 @@ class LocalIntake:
             elif not tail_only:
                 self._errand(slot, methodcaller("stage_bar_removal", load, slot, span.first_ns, span.last_ns))
         with self._connection() as connection, connection.transaction():
-            rejects = notes.remove_rejects(connection, *arrivals)
+            rejected = rejects.remove(connection, *arrivals)
             if tail_only:
                 loads.count(connection, "", [load.id], [0], [-removed], [0])
                 shorter = {"lines": load.lines - 1, "rows": load.rows - load.tail_rows, "tail": b"", "tail_rows": 0}
-                loads.revise(connection, structs.replace(load, rejected=load.rejected - rejects, **shorter))
+                loads.revise(connection, structs.replace(load, rejected=load.rejected - rejected, **shorter))
             else:
                 loads.forget(connection, load)
                 catalogue.narrow(connection, [span.name.series for span in spans])
@@ -176,17 +198,17 @@ class LocalIntake:
 
     def finish(self, endings: list[Ending]) -> list[Load]:
         self._wait_for_lanes(0)
-        identities, rejects = [one.load.id for one in endings], list[Reject]()
+        identities, found = [one.load.id for one in endings], list[Reject]()
         with self._connection() as connection, connection.transaction():
             for one in endings:
-                rejects += one.rejects
+                found += one.rejects
                 if one.filled:
                     loads.fill(connection, one.load, one.filled)
-            if rejects:
-                notes.save_rejects(connection, rejects)
+            if found:
+                rejects.save_rejects(connection, found)
             loads.finish(connection, identities)
             finished = {load.id: load for load in loads.by_id(connection, identities)}
-        self._engine.tally.receive(len(rejects), "rejected")
+        self._engine.tally.receive(len(found), "rejected")
         self._note_changed([span for one in endings for span in one.filled])
         return [finished[identity] for identity in identities]
 
@@ -201,6 +223,27 @@ class LocalIntake:
     def describe(self, listings: list[Listing]) -> None:
         with self._connection() as connection:
             catalogue.describe(connection, self._table.policy, listings)
+
+    def mapping(self) -> SymbolMap:
+        with self._connection() as connection:
+            return symbols.read(connection)
+
+    def edit_map(self, source: str, changes: dict[str, str | None]) -> None:
+        with self._connection() as connection:
+            symbols.edit(connection, source, changes)
+        self._storing.on_edit(self.mapping())
+
+    def reject_groups(self, source: str | None, reason: str | None) -> list[RejectGroup]:
+        with self._connection() as connection:
+            return rejects.groups(connection, source, reason)
+
+    def replay(self, source: str | None, reason: str | None, after: int, until: int) -> Replayed | None:
+        with self._connection() as connection:
+            page = rejects.page(connection, source, reason, after, until)
+        if not self._reread:
+            self._storing.on_edit(self.mapping())
+            self._reread = self._storing.new_rereader()
+        return replay_page(self._engine, self._connection, self._errand, self._reread, page) if page else None
 
     def _check(self) -> None:
         if self._stopped.is_set():
@@ -223,6 +266,13 @@ class LocalIntake:
             return self._table.intern(name)
         except TableFullError as error:
             raise IntakeError(str(error)) from None
+
+    def _tickless(self, connection: Connection, spans: list[Span]) -> str | None:
+        expired = catalogue.expired(connection, [span.name.series for span in spans])
+        for series, first_ns in ((span.name.series, span.first_ns) for span in spans):
+            if self._table.policy.class_of(series).store != "ticks" or first_ns < expired.get(series, first_ns):
+                return series
+        return None
 
     def _heads(self, spans: list[Span]) -> Int64s:
         slots = np.array([self._slot(span.name) for span in spans], np.int64)

@@ -7,9 +7,11 @@ from collections.abc import Callable
 
 from lanes.engine import Engine
 from lanes.notes import GAPS_MAX
-from store import catalogue, ledger, notes
+from lanes.table import SymbolMap
+from store import catalogue, ledger, notes, symbols
 from store.database import Database, Session
 from store.errors import StoreAwayError
+from store.rejects import save_rejects
 
 log = logging.getLogger("ticklane")
 
@@ -19,7 +21,10 @@ _PERIOD_S = 0.5
 class Keeper:
     """Runs on a thread of its own. `safe_ns` gives the time before which every tick is stored or in a noted gap."""
 
-    def __init__(self, database: Database, engine: Engine, safe_ns: Callable[[], int]) -> None:
+    def __init__(
+        self, database: Database, engine: Engine, safe_ns: Callable[[], int], on_edit: Callable[[SymbolMap], None]
+    ) -> None:
+        self._on_edit, self._map_version = on_edit, ""
         self.session = Session(database, "keep")
         self._database = database
         self._engine = engine
@@ -41,6 +46,9 @@ class Keeper:
         waiting, who = self._engine.notes, self._database.who
         with self.session.use() as connection:
             assert self._database.start
+            if (version := symbols.version(connection)) != self._map_version:
+                self._on_edit(symbols.read(connection))
+                self._map_version = version
             # The heartbeat is read first and commits with the gaps, so it never passes a loss that is not written.
             safe_ns = self._safe_ns()
             gaps, rejects, events = waiting.gaps(), waiting.rejects(), list(waiting.events.copy())
@@ -49,7 +57,7 @@ class Keeper:
                 if gaps:
                     notes.save_gaps(connection, gaps)
                 if rejects:
-                    notes.save_rejects(connection, rejects)
+                    save_rejects(connection, rejects)
                 if events:
                     notes.save_events(connection, who.instance, events)
                 connection.execute(

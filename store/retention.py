@@ -11,7 +11,7 @@ import numpy as np
 from lanes.policy import Policy
 from lanes.table import SeriesTable
 from lanes.units import DAY, FOREVER
-from store import ledger, notes
+from store import ledger, notes, rejects
 from store.arrays import array
 from store.database import Database, Session
 from store.errors import StoreAwayError
@@ -57,6 +57,7 @@ class Retention:
             self._expire(connection, policy, now_ns)
             ledger.prune(connection, self._database.who.instance, self._oldest_spilled())
             notes.prune(connection)
+            rejects.prune(connection)
             if may_compress(connection):
                 self.session.expect_reply(6 * _HOUR_S)
                 _compress(connection, now_ns // DAY - _COMPRESS_AFTER_DAYS)

@@ -7,7 +7,7 @@ import numpy as np
 from lanes.bars import Bars
 from lanes.kernel import Bools, Int64s
 from lanes.lane import Batch
-from lanes.loading import Load
+from lanes.loading import Load, Revisions
 from lanes.tick import Reject, Ticks
 from lanes.units import DAY
 from store.ticks import Removal, Removed
@@ -15,8 +15,8 @@ from store.ticks import Removal, Removed
 # Larger batches copy faster, and only a backlog makes them. One of this size commits in about a quarter of a second.
 BATCH_ROWS_MAX = 100_000
 
-# The inputs of a batch that only saves candles, and of one from files.
-SAVE_CANDLES, FILES = "candles", "files"
+# The inputs of a batch that only saves candles, of one from files, and of one from rejects.
+SAVE_CANDLES, FILES, REPLAY = "candles", "files", "replay"
 
 
 class Outcome(NamedTuple):
@@ -44,6 +44,9 @@ class Sink(Protocol):
 
     def stage_removal(self, removal: Removal) -> Removed:
         """Delete ticks and mend their candles in an open transaction."""
+
+    def stage_replay(self, batch: Batch, changes: Revisions) -> Outcome:
+        """Write a batch, and revise the rejects that it comes from."""
 
     def stage_bars(self, load: Load, slots: Int64s, bars: Bars) -> None: ...
 

@@ -14,18 +14,19 @@ from lanes.duplicates import Written, firsts
 from lanes.engine import Engine
 from lanes.kernel import Bools, Int64s
 from lanes.lane import Batch
-from lanes.loading import Load
+from lanes.loading import Load, Revisions
 from lanes.notes import Gap
 from lanes.table import STORE_CANDLES
 from lanes.tick import LATEST, NEVER, Reject, Ticks, plain_fields
 from lanes.units import DAY
-from store import catalogue, imported, ledger, loads, notes, twins
+from store import catalogue, imported, leases, ledger, loads, twins
 from store.candler import Candler
 from store.copy import Encoder
 from store.database import Database, Session
 from store.levels import Roller
+from store.rejects import revise, save_rejects
 from store.schema import TICKS, Connection, Lock, add_partitions, chunk_of, is_partitioned, lock, may_compress
-from store.sink import BATCH_ROWS_MAX, FILES, SAVE_CANDLES, Outcome, days_of
+from store.sink import BATCH_ROWS_MAX, FILES, REPLAY, SAVE_CANDLES, Outcome, days_of
 from store.ticks import Removal, Removed, remove
 
 log = logging.getLogger("ticklane")
@@ -120,6 +121,12 @@ class TimescaleSink:
                 self._candler.stage_removal(connection, removed.slots, removed.span, time.time_ns())
         return removed
 
+    def stage_replay(self, batch: Batch, changes: Revisions) -> Outcome:
+        outcome = self.stage(batch, foreign=False)
+        with self.session.use() as connection:
+            revise(connection, changes)
+        return outcome
+
     def stage_bars(self, load: Load, slots: Int64s, bars: Bars) -> None:
         # The ledger's newest time tells a later run how far the store reaches.
         last_ns = min(int(bars["time"].max()) + DAY * (load.candles == "1d"), time.time_ns())
@@ -134,9 +141,12 @@ class TimescaleSink:
     @contextlib.contextmanager
     def _errand(self, kind: str, span: tuple[int, int] | None = None) -> Iterator[Connection]:
         with self.session.use(patient=True) as connection:
-            self._begin(connection, kind, 0, 0, span)
-            self._new_heads, self._unsaved = self._new_heads[:0], self._candler.unsaved_span
+            self._begin_errand(connection, kind, span)
             yield connection
+
+    def _begin_errand(self, connection: Connection, kind: str, span: tuple[int, int] | None = None) -> None:
+        self._begin(connection, kind, 0, 0, span)
+        self._new_heads, self._unsaved = self._new_heads[:0], self._candler.unsaved_span
 
     def _begin(
         self, connection: Connection, source: str, position: int, count: int, span: tuple[int, int] | None
@@ -153,6 +163,11 @@ class TimescaleSink:
             self._partitions |= days
         self._target = self._own_chunk(connection, span, len(ticks)) or TICKS
         self._begin(connection, batch.input, batch.end, len(ticks), span)
+        if batch.lease and not leases.holds(connection, batch.lease):
+            # Its new reader gets these ticks again.
+            connection.execute("rollback")
+            self._begin_errand(connection, "fenced")
+            return Outcome(np.zeros(len(ticks), np.bool_), [])
         new = self._drop_duplicates(connection, batch, foreign=foreign)
         heads = self._table.slots["head"][ticks["slot"]]
         self._new_heads = np.unique(heads[~self._catalogued[heads]])
@@ -166,13 +181,13 @@ class TimescaleSink:
             self._copy(connection, ticks if rows.all() else ticks.compress(rows))
         new[list(refused)] = False
         kept, save = ticks if new.all() else ticks.compress(new), batch.input == SAVE_CANDLES
-        at_once = foreign or batch.input == FILES
+        at_once = foreign or batch.input in (FILES, REPLAY)
         self._unsaved = self._candler.stage(connection, kept, time.time_ns(), save=save, at_once=at_once)
         if batch.input == FILES:
             loads.mark(connection, self._share, batch.positions, new, list(refused))
         rejects = [self._reject(ticks[row], reason) for row, reason in refused.items()]
         if batch.rejects or rejects:
-            notes.save_rejects(connection, [*batch.rejects, *rejects])
+            save_rejects(connection, [*batch.rejects, *rejects])
         return Outcome(new, rejects, int(np.count_nonzero(new & ~rows)))
 
     def _own_chunk(self, connection: Connection, span: tuple[int, int] | None, count: int) -> str | None:
@@ -221,7 +236,9 @@ class TimescaleSink:
     def _reject(self, tick: np.void, reason: str) -> Reject:
         name = self._table.names[tick["slot"]]
         source, _, symbol = name.series.partition(":")
-        return Reject(int(tick["arrival"]), source, reason, orjson.dumps(plain_fields(tick, symbol, name.point)))
+        return Reject(
+            int(tick["arrival"]), source, reason, orjson.dumps(plain_fields(tick, symbol, name.point)), format="ticks"
+        )
 
     def _record_undone(self, first: int, last: int) -> None:
         """Record the gap that batches leave when the store has lost them after their commit."""

@@ -45,7 +45,7 @@ class _Work:
     stored: list[Bools] = field(default_factory=list)
 
 
-def _part(batch: Batch) -> Batch:
+def first_part(batch: Batch) -> Batch:
     """Give as much of a batch's start as one transaction should hold."""
     count = min(len(batch.ticks), BATCH_ROWS_MAX)
     if len(days_of(batch.ticks[:count])) > BATCH_DAYS_MAX:
@@ -193,7 +193,7 @@ class Writer:
             if not len(ticks):
                 self._account(Outcome(np.zeros(0, np.bool_), []))
                 return
-        part = _part(work.batch)
+        part = first_part(work.batch)
         self._is_saving &= not len(part.ticks)
         self._staged = self._sink.stage(part, foreign=bool(work.file and work.file.share != self._lane.share))
         self._sink.commit()
@@ -241,12 +241,17 @@ class Writer:
         return _Work(_perishable(ticks, self._lane.share, lambda _: self._lane.release("writer")), "ring")
 
     def _from_paced(self) -> _Work | None:
+        """Join the oldest batch and those of its input that follow it."""
         paced, batches, rows = self._lane.paced, list[Batch](), 0
-        while paced and (
-            not batches or (paced[0].input == batches[0].input and rows + len(paced[0].ticks) <= BATCH_ROWS_MAX)
-        ):
-            batches.append(paced.popleft())
-            rows += len(batches[-1].ticks)
+        for batch in paced.copy():
+            if batches and batch.input != batches[0].input:
+                continue
+            if batches and (batch.lease != batches[0].lease or rows + len(batch.ticks) > BATCH_ROWS_MAX):
+                break
+            batches.append(batch)
+            rows += len(batch.ticks)
+        for batch in batches:
+            paced.remove(batch)
         return _Work(_merged(batches), "paced") if batches else None
 
     def _from_files(self) -> _Work | None:
@@ -256,7 +261,7 @@ class Writer:
         if len(self._lane.ring) >= BATCH_ROWS_MAX or not (pieces := queue.take(most)):
             return None
         ticks, positions = join([piece.ticks for piece in pieces]), np.concatenate([p.positions for p in pieces])
-        batch = _part(Batch(ticks=ticks, input=FILES, positions=positions, end=0, checked=pieces[0].checked))
+        batch = first_part(Batch(ticks=ticks, input=FILES, positions=positions, end=0, checked=pieces[0].checked))
         count = len(batch.ticks)
         queue.give_back(Piece(ticks[count:], positions[count:], batch.checked))
 

@@ -77,8 +77,11 @@ def new_database(server):
     return f"{server.url.rpartition('/')[0]}/{name}"
 
 
-def pub(subject, payload):
+def pub(subject, payload, format=None):
     payload = payload if isinstance(payload, bytes) else orjson.dumps(payload)
+    if format:
+        head = f"NATS/1.0\r\nTicklane-Format: {format}\r\n\r\n".encode()
+        return b"HPUB %s %d %d\r\n%s\r\n" % (subject.encode(), len(head), len(head + payload), head + payload)
     return b"PUB %s %d\r\n%s\r\n" % (subject if isinstance(subject, bytes) else subject.encode(), len(payload), payload)
 
 
@@ -106,8 +109,8 @@ class Wire:
                 words = line.split()
                 self._messages.append((words[1].decode(), self._file.read(int(words[-1]) + 2)[:-2]))
 
-    def publish(self, *payloads, subject="ticks.x"):
-        self.send(b"".join(pub(subject, payload) for payload in payloads))
+    def publish(self, *payloads, subject="ticks.x", format=None):
+        self.send(b"".join(pub(subject, payload, format) for payload in payloads))
 
     def subscribe(self, subject):
         self.send(b"SUB %s %d\r\n" % (subject.encode(), secrets.randbits(30)))
@@ -169,6 +172,10 @@ class Daemon:
         result = subprocess.run(command, cwd=self.folder, env=ENVIRONMENT, capture_output=True, text=True, **options)
         assert not check or not result.returncode, result.stderr
         return result
+
+    def spawn(self, *arguments, **options):
+        """Start a command beside it."""
+        return subprocess.Popen([self._program, *arguments, *self.options], cwd=self.folder, env=ENVIRONMENT, **options)
 
     def fetch(self, path, headers=None, **options):
         """Give the status and body of a request."""

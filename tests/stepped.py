@@ -39,7 +39,7 @@ class Stepped:
         self.sink = TimescaleSink(database, engine, 0, spilled_ns=0)
         self.writer = Writer(engine, lane, self.sink, spill, time.time_ns)
         self.spiller = Spiller(engine, lane, spill, lambda _: True)
-        self.keeper = Keeper(database, engine, lambda: 0)
+        self.keeper = Keeper(database, engine, lambda: 0, engine.table.remap)
         self.retention = Retention(database, engine.table, lambda: 2**62)
         self.plant = Plant(
             engine=engine,

@@ -5,6 +5,7 @@ import orjson
 from hypothesis import strategies as st
 
 from feeds.decoder import Decoder
+from feeds.formats import Formats
 from feeds.scanner import Scanner
 from lanes.engine import Engine
 from lanes.tick import plain_fields
@@ -19,8 +20,11 @@ def make_engine(config="", *, lanes=1, ring_ticks=1_000, series_max=5_000, windo
     )
 
 
-def frame(payload, subject="ticks.x"):
+def frame(payload, subject="ticks.x", format=None):
     payload = payload if isinstance(payload, bytes) else orjson.dumps(payload)
+    if format:
+        head = f"NATS/1.0\r\nTicklane-Format: {format}\r\n\r\n".encode()
+        return b"HMSG %s 1 %d %d\r\n%s\r\n" % (subject.encode(), len(head), len(head + payload), head + payload)
     return b"MSG %s 1 %d\r\n%s\r\n" % (
         subject if isinstance(subject, bytes) else subject.encode(),
         len(payload),
@@ -47,16 +51,19 @@ def as_dicts(table, ticks):
 class Reader:
     """Decodes payloads into plain ticks and rejects."""
 
-    def __init__(self, engine=None):
-        self.engine = engine or make_engine(series_max=200_000)
-        self.decoder = Decoder(self.engine.table)
+    def __init__(self, engine=None, config=""):
+        self.engine = engine or make_engine(config, series_max=200_000)
+        self.decoder = Decoder(self.engine.table, formats=Formats(parse(config).sources))
 
-    def __call__(self, *payloads, subject="ticks.x"):
+    def __call__(self, *payloads, subject="ticks.x", format=None):
+        return self.frames(b"".join(frame(payload, subject, format) for payload in payloads))
+
+    def frames(self, frames):
         ticks, rejects = [], []
-        for decoded in slices(self.decoder, b"".join(frame(payload, subject) for payload in payloads)):
+        for decoded in slices(self.decoder, frames):
             ticks += as_dicts(self.engine.table, decoded.ticks)
-            rejects += [reject for group in decoded.rejected for reject in group.make()]
-        return ticks, sorted(rejects)
+            rejects += [reject for group in decoded.rejected for _, reject in group.make()]
+        return ticks, sorted(rejects, key=lambda reject: reject.arrival)
 
     def ticks(self, payload, now=NOW, subject="ticks.x"):
         """Give the tick records of one sound message, and their places."""

@@ -92,6 +92,7 @@ FORMS = {
     "zstd": lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
     "zip": zipped,
     "json lines": lambda text: b"".join(orjson.dumps(tick) + b"\n\n" for tick in TICKS),
+    "parquet with floats": lambda text: pd.DataFrame(TICKS).assign(time=lambda f: f.time / 1e6).to_parquet(),
     "parquet": lambda text: pd.read_csv(io.StringIO(text), parse_dates=["time"], date_format="ISO8601").to_parquet(),
 }
 
@@ -131,7 +132,8 @@ def test_times_are_read_in_their_usual_forms(read, text, options, after_ms):
         ("time,cost\n1772442900,1", "--map price=COLUMN"),
         ("time,open,high,low,close\n1772442900,1,1,1,1", "--candles"),
         ("time,price,qty,size\n1772442900,1,2,3", "could both be the size"),
-        ("1772442900,1,2", "no header.*--columns"),
+        ("id,time,price,size\n5,1772442900,1,2\n5,1772442900,1,3", "--map seq=-"),
+        (" , , \n1772442900,1,2", "no header.*--columns"),
         ("time,price,volume\n" + "".join(f"177244290{i},1,{i}00\n" for i in range(10)), "running total"),
         ("time,price\n1772442900,1\n1772442901,x\n1772442902,y", "2 of 3 rows cannot be read"),
         ("time,price\n1772442900,1".encode("utf-16-le"), "UTF-16"),

@@ -2,7 +2,6 @@ import gzip
 import os
 import random
 import signal
-import subprocess
 import time
 
 import pytest
@@ -134,6 +133,14 @@ def test_replace_clears_only_its_own_kind_and_span(files):
     assert sql(files.url, "select * from ticklane.gaps") == []
 
 
+def test_replace_spares_a_neighbours_edge_and_what_lies_between_stray_times(files):
+    rows = [f"{T0 // SECOND + n // 4},{n}\n" for n in range(12)]
+    files.load_all({"a": "".join(rows[:6]), "b": "".join(rows[6:])}, symbol="A", columns="time,price", replace=True)
+    strays = "".join(f"{(T0 + days * DAY) // SECOND},-1\n" for days in (-900, 30)) + "0,-2\n"
+    assert files.load(strays, symbol="A", columns="time,price", replace=True) == "2 ticks loaded, 1 rejected"
+    assert files.prices() == [-1, *range(12), -1]
+
+
 def test_replace_mends_a_wrong_zone(files):
     text = "time,price\n2026-03-02 14:45:00,1\n2026-03-02 14:45:01,x\n2026-03-02 14:46:00,2\n"
     assert files.load(text, symbol="A", tz="UTC") == "2 ticks loaded, 1 rejected"
@@ -150,6 +157,7 @@ def test_candles_without_ticks_are_not_doubled(files):
     files.load(trades(range(200), symbol="L", seq=True))
     assert "--fill" in files.load(trades(range(100, 400), symbol="L", seq=True), "g.csv")
     files.load(trades(range(100, 400), symbol="L", seq=True), "g.csv", fill=True)
+    assert "cannot be taken back" in files.load(trades(range(200), symbol="L", seq=True), replace=True)
     assert sql(files.url, "select sum(volume) from ticklane.candles") == [(400,)]
 
 
@@ -256,11 +264,6 @@ def test_bars_stand_in_only_where_there_are_no_ticks(daemon, wire):
     assert running.sql("select sum(volume) from ticklane.candles") == [(21,)]
 
 
-def start_load(running, *arguments):
-    command = [rig.TICKLANE, "load", *arguments, "--source=x", *running.options]
-    return subprocess.Popen(command, cwd=running.folder, env=rig.ENVIRONMENT, start_new_session=True)
-
-
 def test_a_load_goes_on_through_kills_and_a_daemon_that_starts(tmp_path, store, broker, stack):
     running, count = rig.Daemon(tmp_path, nats=broker.url, store=store, config="lanes = 3"), 1_200_000
     rows = (f"{T0 // 10**6 + n},S{n % 7},{n},1\n" for n in range(count))
@@ -270,14 +273,14 @@ def test_a_load_goes_on_through_kills_and_a_daemon_that_starts(tmp_path, store, 
         has_schema = sql(store, "select to_regclass('ticklane_private.marks')") != [(None,)]
         return has_schema and sql(store, "select coalesce(sum(stored), 0) from ticklane_private.marks")[0][0]
 
-    loader = start_load(running, "big.csv")
+    loader = running.spawn("load", "--source=x", "big.csv")
     wait_for(stored, 120)
     loader.kill()
     loader.wait()
     before = stored()
     assert before < count
     running.configure("lanes = 2")
-    loader = start_load(running, "big.csv")
+    loader = running.spawn("load", "--source=x", "big.csv")
     stack.callback(loader.kill)
     wait_for(lambda: stored() > before, 120)
     loader.send_signal(signal.SIGSTOP)
@@ -296,7 +299,7 @@ def test_a_load_with_no_daemon_uses_the_private_store(tmp_path, broker, stack):
     assert running.command("sql", "select count(*) from ticks").stdout == "count\n3\n"
     (tmp_path / "drop").mkdir()
     stack.callback(lambda: running.process and running.stop())
-    watcher = start_load(running, "--watch=drop", "--quiet=0s")
+    watcher = running.spawn("load", "--source=x", "--watch=drop", "--quiet=0s")
     stack.callback(watcher.wait)
     stack.callback(watcher.terminate)
     (tmp_path / "drop/b.csv").write_text(trades(range(3, 5)))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from feeds.rows import FIELDS
 from lanes.units import DAY, MS
-from store import notes, schema
+from store import rejects, schema
 from store.errors import FencedError, StoreRefusedError
 from tests import rig
 from tests.support import NOW, ticks
@@ -169,9 +169,9 @@ def test_retention_drops_whole_chunks_where_the_classes_allow_and_deletes_elsewh
 
 def test_rejects_past_the_bound_leave_a_gap_with_their_count(store, bench, monkeypatch):
     running = bench(store)
-    running.engine.notes.add_rejects(running.reader(*[b"bad"] * 5)[1], 5)
+    running.engine.notes.add_rejects("x", running.reader(*[b"bad"] * 5)[1], 5, 0)
     running.keeper.save()
-    monkeypatch.setattr(notes, "REJECTS_KEPT", 2)
+    monkeypatch.setattr(rejects, "REJECTS_KEPT", 2)
     running.retention.enforce(NOW)
     assert rig.sql(store, "select count(*) from ticklane.rejects") == [(2,)]
     assert rig.sql(store, "select reason, source, count from ticklane.gaps") == [("rejects_full", "x", 3)]

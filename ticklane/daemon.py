@@ -21,7 +21,7 @@ from live.sockets import Sockets
 from store.database import NOT_TRIED, connection_options
 from store.errors import FencedError, StoreRefusedError
 from store.intake import LocalIntake
-from ticklane import lean, locate, logs
+from ticklane import decoding, lean, locate, logs
 from ticklane.errors import TicklaneError
 from ticklane.files import holding_store, own_folder
 from ticklane.pipeline import Pipeline
@@ -202,16 +202,19 @@ class Daemon:
         async with self._reloading:
             try:
                 new = self._load()
+                formats = await asyncio.to_thread(decoding.formats_of, new)
             except TicklaneError as error:
                 log.error("The settings were not reloaded, and the old ones stay. %s", error)
                 return
             fixed = [f.name for f in structs.fields(Settings) if f.encode_name not in POLICY_KEYS]
-            if changed := [name for name in fixed if getattr(new, name) != getattr(self._settings, name)]:
+            changed = [name for name in fixed if getattr(new, name) != getattr(self._settings, name)]
+            kafkas = [{name: s.kafka for name, s in one.sources.items() if s.kafka} for one in (new, self._settings)]
+            if changed := changed + ["kafka"] * (kafkas[0] != kafkas[1]):
                 log.warning("These settings only change at a restart: %s", ", ".join(changed))
             self._settings = structs.replace(new, **{name: getattr(self._settings, name) for name in fixed})
             if pipeline := self._pipeline:
                 await asyncio.to_thread(pipeline.engine.table.apply, new.policy())
-                pipeline.settings = self._settings
+                pipeline.settings, pipeline.decoder.formats = self._settings, formats
                 pipeline.retention.due.set()
                 locate.announce(self._settings, self._private_urls, self._key)
             log.info("Reloaded the policy")

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,12 +13,11 @@ from typing import Any
 
 import nats
 import orjson
-from rich.console import Console, Group
+from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
-from ticklane import api, locate, settings, synthetic, terminal
-from ticklane.errors import TicklaneError
+from ticklane import api, child, locate, settings, synthetic, terminal
 from ticklane.publisher import Publisher
 from ticklane.servers import free_port
 
@@ -33,27 +31,8 @@ def _daemon(folder: Path) -> Iterator[settings.Settings]:
     (folder / "nats").mkdir()
     (folder / "nats/nats-server.port").write_text(str(free_port()))
     chosen = {"data": str(folder), "http": f"127.0.0.1:{free_port()}", "name": "demo"}
-    command = [sys.executable, "-P", "-m", "ticklane", "run", *(f"--{key}={value}" for key, value in chosen.items())]
-    with (
-        (folder / "daemon.log").open("wb") as log,
-        subprocess.Popen(command, cwd=folder, stderr=log, start_new_session=True) as daemon,
-    ):
-        try:
-            with Console().status("Starting private servers. The first start also unpacks them and compiles kernels."):
-                while not _is_ready(f"http://{chosen['http']}"):
-                    if daemon.poll() is not None:
-                        last_line = (folder / "daemon.log").read_text().splitlines()[-1]
-                        raise TicklaneError(f"The demo's daemon did not start: {last_line}")
-                    time.sleep(0.1)
-            yield settings.parse("", chosen)
-        finally:
-            daemon.terminate()
-
-
-def _is_ready(url: str) -> bool:
-    with contextlib.suppress(TicklaneError):
-        return bool(api.get_json(url, "status")["links"]["nats"] == "ok")
-    return False
+    with child.daemon(chosen, f"http://{chosen['http']}", folder / "daemon.log"):
+        yield settings.parse("", chosen)
 
 
 def _view(chosen: settings.Settings, newest: dict[str, dict[str, Any]], status: dict[str, Any]) -> Group:

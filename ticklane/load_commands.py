@@ -1,7 +1,6 @@
 """The commands that bring files in."""
 
 import contextlib
-import json
 import signal
 from pathlib import Path
 from typing import Any
@@ -45,6 +44,8 @@ _decimal = click.option("--decimal", type=click.Choice([".", ","]), help="The de
 @click.option("--tz", metavar="ZONE", help="The zone of times that name none, such as Asia/Kolkata or +02:00.")
 @click.option("--time-format", metavar="PATTERN", help="Such as '%d/%m/%Y %H:%M:%S'.")
 @_decimal
+@click.option("--price-scale", type=float, help="For FIX: what to multiply prices by, such as 0.01.")
+@click.option("--symbol-tag", type=int, help="For FIX: the tag of the symbol.  [default: 55, 107 or 48]")
 @click.option("--candles", type=click.Choice(["1m", "1d"]), help="The files hold OHLCV bars of this length.")
 @click.option("--of", type=click.Choice(["trade", "mid"]), help="What the bars are of.  [default: trade]")
 @click.option("--fill", is_flag=True, help="Load only what stored ticks do not cover, and close those gaps.")
@@ -91,10 +92,7 @@ def files(load: Load, source: str | None, as_json: bool) -> None:
     names = ["source", "path", "state", "rows", "stored", "passed", "rejected", "reason"]
     entries = with_intake(load(), lambda intake: intake.entries(source), claim=False)
     rows = [[getattr(entry, name) for name in names] for entry in entries]
-    if as_json:
-        click.echo("".join(f"{json.dumps(dict(zip(names, row, strict=True)))}\n" for row in rows), nl=False)
-    else:
-        terminal.print_rows(names, rows, [name in ("source", "path", "reason") for name in names])
+    terminal.print_rows(names, rows, [name in ("source", "path", "reason") for name in names], as_json=as_json)
 
 
 @subcommand(series, "import")

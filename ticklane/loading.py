@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from msgspec import structs
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
@@ -23,7 +24,7 @@ from feeds.files.survey import SHOWN_TICKS, Survey, Surveyor
 from lanes.loading import Entry, Intake
 from lanes.table import SeriesTable
 from lanes.tick import plain_fields
-from ticklane import api, lean, terminal
+from ticklane import api, decoding, lean, terminal
 from ticklane.errors import TicklaneError
 from ticklane.intakes import with_intake
 from ticklane.settings import Settings
@@ -31,7 +32,12 @@ from ticklane.settings import Settings
 _QUIET_FILES = 20
 
 
-def prepare(choices: Choices) -> None:
+def prepare[T: Choices](settings: Settings, choices: T) -> T:
+    """Check the options, and complete them from the source's own settings."""
+    if choices.format == "fix" and (own := settings.sources.get(choices.source)) and own.format == "fix":
+        choices = structs.replace(
+            choices, price_scale=choices.price_scale or own.price_scale, symbol_tag=choices.symbol_tag or own.symbol_tag
+        )
     try:
         check_choices(choices)
     except ValueError as error:
@@ -40,6 +46,7 @@ def prepare(choices: Choices) -> None:
     gc.freeze()
     # Live ticks go first.
     os.nice(10)
+    return choices
 
 
 def new_table(settings: Settings) -> SeriesTable:
@@ -114,7 +121,7 @@ class _Report:
 
 
 def load(settings: Settings, paths: Sequence[Path], choices: Choices) -> None:
-    prepare(choices)
+    choices = prepare(settings, choices)
     files, failed = unpack(_find(paths), choices.source)
     console, noun, started = Console(stderr=True), "bars" if choices.candles else "ticks", time.monotonic()
     counters = TextColumn("{task.fields[rows]:,} rows  {task.fields[rate]:,.0f}/s")
@@ -125,6 +132,7 @@ def load(settings: Settings, paths: Sequence[Path], choices: Choices) -> None:
         def work(intake: Intake) -> None:
             if failed:
                 intake.note([result.entry for result in failed])
+            table.remap(intake.mapping())
             Loader(intake, table, choices, report).load(list(report.waiting))
 
         for result in failed:
@@ -172,9 +180,10 @@ def _preview(survey: Survey, table: SeriesTable, choices: Choices) -> None:
 
 
 def dry_run(settings: Settings, paths: Sequence[Path], choices: Choices) -> None:
-    prepare(choices)
+    choices = prepare(settings, choices)
     files, failed = unpack(_find(paths), choices.source)
     problems, table = {result.file: str(result.entry.reason) for result in failed}, new_table(settings)
+    table.remap(decoding.saved_map(settings.folder))
     surveyor = Surveyor(table, choices)
     for file in files:
         try:

@@ -60,6 +60,6 @@ command = subcommand(main)
 
 def listing(function: Callable[..., None]) -> click.Group:
     """Add a command that lists things, and that has others below it."""
-    main.add_command(group := _WithDefault(function.__name__, help=function.__doc__))
+    main.add_command(group := _WithDefault(function.__name__.rstrip("_"), help=function.__doc__))
     subcommand(group, "list")(function)
     return group

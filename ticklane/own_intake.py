@@ -18,6 +18,7 @@ from store.ledger import Identity
 from store.spill import Spill
 from store.timescale import TimescaleSink
 from store.writer import Writer
+from ticklane import decoding
 from ticklane.errors import TicklaneError
 from ticklane.files import has_daemon
 from ticklane.servers import private_store
@@ -53,7 +54,12 @@ def _writing(
         for writer in writers:
             threads.append(threading.Thread(target=functools.partial(write, writer), daemon=True))
             threads[-1].start()
-        yield Storing(engine=engine, database=database, writers=writers, stamps=Stamps())
+        stamps, formats = Stamps(), functools.partial(decoding.formats_of, settings, with_kafka=False)
+        yield Storing(
+            engine=engine, database=database, writers=writers, stamps=stamps,
+            new_rereader=lambda: decoding.rereader(engine.table, stamps, formats()),
+            on_edit=decoding.follow_map(settings.folder, engine.table),
+        )  # fmt: skip
     finally:
         stop.set()
         for lane in engine.lanes:

@@ -13,7 +13,9 @@ import uvloop
 
 from feeds.decoder import Decoder
 from feeds.durable import Durable
+from feeds.kafka import KafkaSource
 from feeds.link import Broker
+from feeds.pacer import Pacer
 from feeds.receiver import Receiver
 from lanes.engine import Engine
 from lanes.notes import Gap
@@ -24,13 +26,14 @@ from store.database import Database
 from store.errors import StoreAwayError, StoreRefusedError
 from store.intake import Storing
 from store.keeper import Keeper
+from store.leases import StoreLeases
 from store.ledger import Identity
 from store.retention import Retention
 from store.spill import Spill
 from store.spiller import Spiller
 from store.timescale import TimescaleSink
 from store.writer import Writer
-from ticklane import checkpoint
+from ticklane import checkpoint, decoding
 from ticklane.settings import Settings
 
 log = logging.getLogger("ticklane")
@@ -64,34 +67,44 @@ class Pipeline:
         ]
         self.writers = [Writer(engine, lane, self.sinks[lane.number], spill, time.time_ns) for lane in engine.lanes]
         self._spillers = [Spiller(engine, lane, spill, self.writers[lane.number].is_stalled) for lane in engine.lanes]
-        self.keeper = Keeper(database, engine, self._stored_until_ns)
+        on_edit = decoding.follow_map(settings.folder, engine.table)
+        self.keeper = Keeper(database, engine, self._stored_until_ns, on_edit)
         self.retention = Retention(database, engine.table, lambda: spill.oldest_arrival)
-        self.subjects = Subjects(engine)
         # A crash may leave the checkpoint up to a second behind the last stamp.
         self._stamps = Stamps(earlier.arrival_ns + SECOND * (not earlier.stopped) if earlier else 0)
-        self._decoder = Decoder(engine.table, self._stamps)
+        self.decoder = Decoder(engine.table, self._stamps, decoding.formats_of(settings))
+        self.subjects = Subjects(engine, self._stamps)
         self.storing = Storing(
             engine=engine,
             database=database,
             writers=self.writers,
             stamps=self._stamps,
+            new_rereader=lambda: decoding.rereader(engine.table, self._stamps, self.decoder.formats),
+            on_edit=on_edit,
             forget=lambda *span: self.forget(*span).result(_DRAIN_S),
             is_behind=self._is_behind,
         )
-        self.receiver = Receiver(broker, engine, self._decoder, self.subjects)
+        self.receiver = Receiver(broker, engine, self.decoder, self.subjects)
         self.durable = Durable(
             broker,
             engine,
-            self._decoder,
+            self.decoder,
             self.subjects,
             limit_bytes=settings.durable_limit_bytes,
             start=lambda: database.start,
         )
+        self._pacers = {name: Pacer(engine, self.subjects) for name, source in settings.sources.items() if source.kafka}
+        self.kafka = {
+            name: KafkaSource(name, source.kafka, engine, self.decoder, self._pacers[name], StoreLeases(database))
+            for name, source in settings.sources.items()
+            if source.kafka
+        }
         if earlier:
             self.receiver.outage = earlier.unsafe_since, "downtime" if earlier.stopped else "crash"
             for gap in earlier.gaps:
                 engine.notes.add_gap(gap, exact=True)
-            engine.notes.add_rejects(earlier.rejects, len(earlier.rejects))
+            for reject in earlier.rejects:
+                engine.notes.add_rejects(reject.source, [reject], reject.ticks, reject.arrival)
         # The newest run whose end this folder accounts for. The store may know of a later one, on another folder.
         self._accounted_epoch = earlier.epoch if earlier else 0
         self._stop = threading.Event()
@@ -153,6 +166,11 @@ class Pipeline:
         self._checkpoint(stopped=safe, with_rejects=True)
         return safe
 
+    def behind_from_ns(self, source: str, now_ns: int) -> int | None:
+        """Give the time from which the durable tier has yet to store a source's ticks."""
+        found = self.durable.behind_from_ns(now_ns), source in self.kafka and self.kafka[source].behind_from_ns(now_ns)
+        return min(filter(None, found), default=None)
+
     def _is_behind(self) -> bool:
         has_spilled = any(lane.spilled_ticks for lane in self.engine.lanes)
         return (
@@ -179,7 +197,8 @@ class Pipeline:
 
         self._feed_loop.set_exception_handler(fail)
         async with asyncio.TaskGroup() as tasks:
-            feeds = [tasks.create_task(self.receiver.run()), tasks.create_task(self.durable.run())]
+            feeds = [tasks.create_task(feed) for feed in (self.receiver.run(), self.durable.run())]
+            feeds += [tasks.create_task(source.run()) for source in self.kafka.values()]
             await self._feeds_end.wait()
             await self.receiver.finish(self.subjects.flush)
             for feed in feeds:
@@ -187,6 +206,8 @@ class Pipeline:
 
     async def _drain_feeds(self) -> None:
         self.durable.pause()
+        for pacer in self._pacers.values():
+            pacer.is_paused = True
         await self.receiver.drain()
 
     def _on_feed_loop(self, work: Coroutine[Any, Any, None]) -> None:

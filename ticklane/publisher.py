@@ -21,6 +21,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from nats.aio.client import Client
 
+from feeds.headers import FORMAT
+from lanes.fields import FIELDS
 from lanes.limits import MESSAGE_BYTES_MAX, MESSAGE_TICKS_MAX
 from lanes.names import NAME, NAME_RULE
 from lanes.tables import arrow_bytes
@@ -29,8 +31,6 @@ from ticklane.errors import TicklaneError
 
 type Number = float | int | Decimal | str
 
-_VALUES = ("price", "size", "bid", "ask", "bid_size", "ask_size", "total_volume")
-_COLUMNS = ("symbol", "time", "side", "point", "seq", *_VALUES)
 # The broker's limit counts headers too.
 _HEADER_BYTES = 256
 # Single ticks that may wait to be sent, before `send` waits for them.
@@ -64,9 +64,9 @@ def _table(columns: Any, symbol: str | None) -> Any:
     if isinstance(columns, np.ndarray) and columns.dtype.names:
         columns = {name: columns[name] for name in columns.dtype.names}
     if isinstance(columns, Mapping):
-        columns = {name: _column(values) for name, values in columns.items() if name in _COLUMNS}
+        columns = {name: _column(values) for name, values in columns.items() if name in FIELDS}
     table = pa.table(columns)
-    found = {name: table[name] for name in table.column_names if name in _COLUMNS}
+    found = {name: table[name] for name in table.column_names if name in FIELDS}
     if symbol is not None:
         found["symbol"] = pa.repeat(symbol, len(table))
     if "symbol" not in found:
@@ -149,9 +149,9 @@ class Publisher:
         seq: int | None = None,
     ) -> None:  # fmt: skip
         """Send one tick. Ticks that come faster than they can be sent share a message."""
-        values = (symbol, time, side, point, seq, price, size, bid, ask, bid_size, ask_size, total_volume)
+        values = (price, size, bid, ask, bid_size, ask_size, total_volume, symbol, time, seq, side, point)
         tick = orjson.dumps(
-            {key: _plain(value) for key, value in zip(_COLUMNS, values, strict=True) if value is not None}
+            {key: _plain(value) for key, value in zip(FIELDS, values, strict=True) if value is not None}
         )
         self._check()
         if self._durable:
@@ -254,11 +254,11 @@ class Publisher:
                     async with asyncio.timeout(self._timeout):
                         while not self._client.is_connected and not self._client.is_closed:
                             await asyncio.sleep(0.02)
-                    await self._client.publish(self._subject, payload)
+                    await self._client.publish(self._subject, payload, headers={FORMAT: "ticks"})
 
     async def _publish_durably(self, payload: bytes) -> None:
         # The stream drops a repeat of the same id, so a message whose acknowledgement is lost can be sent again.
-        headers, deadline = {"Nats-Msg-Id": secrets.token_hex(12)}, time.monotonic() + self._timeout
+        headers, deadline = {"Nats-Msg-Id": secrets.token_hex(12), FORMAT: "ticks"}, time.monotonic() + self._timeout
         while True:
             try:
                 await self._client.jetstream().publish(self._subject, payload, _ACK_S, headers=headers)

@@ -18,12 +18,12 @@ type Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 _TIMES = ("time", "trade_time", "quote_time", "first_seen", "last_seen")
 _SHOWN_ROWS = 10
 
-_json = click.option("--json", "as_json", is_flag=True, help="Print the reply as JSON, a line for each page.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the reply as JSON, a line for each page.")
 _point = click.option("--point", help="One point of a curve.")
 _kind = click.option("--kind", type=click.Choice(["trades", "quotes"]))
 
 
-def _span(*, required: bool = False) -> Decorator:
+def span_options(*, required: bool = False) -> Decorator:
     spelling = "an epoch time, or ISO 8601 with an offset."
     start = click.option("--from", "from_", metavar="TIME", required=required, help=f"Start, included: {spelling}")
     end = click.option("--to", metavar="TIME", required=required, help="End, excluded.")
@@ -69,7 +69,7 @@ def _show(load: Load, name: str, *, as_json: bool, most: int | None = None, **pa
 
 @listing
 @click.argument("match", default="*")
-@_json
+@json_option
 def series(load: Load, **options: Any) -> None:
     """List the series that MATCH a pattern such as 'binance:*'."""
     _show(load, "series", **options)
@@ -77,7 +77,7 @@ def series(load: Load, **options: Any) -> None:
 
 @command
 @click.argument("series")
-@_json
+@json_option
 def last(load: Load, series: str, **options: Any) -> None:
     """Show the newest values of a SERIES, or of those that match a pattern."""
     _show(load, "last", **_named(series), **options)
@@ -87,7 +87,7 @@ def last(load: Load, series: str, **options: Any) -> None:
 @click.argument("series")
 @click.option("--at", metavar="TIME", required=True)
 @click.option("--max-age", metavar="DURATION", help="Leave out values older than this.")
-@_json
+@json_option
 def asof(load: Load, series: str, **options: Any) -> None:
     """Show the newest values at or before a time, of a SERIES or a pattern."""
     _show(load, "asof", **_named(series), **options)
@@ -95,12 +95,12 @@ def asof(load: Load, series: str, **options: Any) -> None:
 
 @command
 @click.argument("series")
-@_span()
+@span_options()
 @_point
 @_kind
 @click.option("--with-quotes", is_flag=True, help="Give trades, each with the quote in force.")
 @click.option("--limit", "most", type=int, help="Only the first so many.")
-@_json
+@json_option
 def history(load: Load, **options: Any) -> None:
     """Show the ticks of a SERIES."""
     _show(load, "history", **options)
@@ -109,12 +109,12 @@ def history(load: Load, **options: Any) -> None:
 @command
 @click.argument("series")
 @click.option("--interval", default="1m", show_default=True, help="1s, 5m, 4h, 1d, 1w, 1mo and so on.")
-@_span()
+@span_options()
 @_point
 @click.option("--of", type=click.Choice(["trade", "mid", "bid", "ask"]))
 @click.option("--tz", metavar="ZONE", help="Whole days of this zone, in place of the class's session.")
 @click.option("--limit", type=int, help="Only the newest so many.")
-@_json
+@json_option
 def candles(load: Load, series: str, **options: Any) -> None:
     """Show the candles of a SERIES or a pattern."""
     _show(load, "candles", **_named(series), **options)
@@ -124,7 +124,7 @@ def candles(load: Load, series: str, **options: Any) -> None:
 @click.argument("match", default="*")
 @click.option("--by", type=click.Choice(["change", "volume", "value"]), default="change", show_default=True)
 @click.option("--limit", type=int, default=20, show_default=True)
-@_json
+@json_option
 def movers(load: Load, **options: Any) -> None:
     """Show this session's leaders among the series that MATCH."""
     _show(load, "movers", **options)
@@ -133,7 +133,7 @@ def movers(load: Load, **options: Any) -> None:
 @command
 @click.argument("match")
 @click.argument("file")
-@_span()
+@span_options()
 @_kind
 def export(load: Load, match: str, file: str, **span: Any) -> None:
     """Write the ticks of the series that MATCH to FILE: a .csv, a .parquet, or - for CSV on standard output."""
@@ -144,7 +144,7 @@ def export(load: Load, match: str, file: str, **span: Any) -> None:
 
 @command
 @click.argument("series")
-@_span(required=True)
+@span_options(required=True)
 @_point
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 def delete(load: Load, yes: bool, **span: Any) -> None:

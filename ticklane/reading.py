@@ -53,7 +53,7 @@ def make_reads(pipeline: Pipeline) -> Reads:
         floor_ns=floor_ns,
         spilled=pipeline.spill.spans,
         is_recovering=lambda: pipeline.spill.has_recovered,
-        durable_behind=pipeline.durable.behind_from_ns,
+        durable_behind=pipeline.behind_from_ns,
         read_time=parse_time,
     )
     return Reads(plant, lambda: status.describe(pipeline), remove)

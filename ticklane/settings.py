@@ -14,6 +14,8 @@ import platformdirs
 from msgspec import Meta, Struct, field, structs
 
 from feeds.files.choices import Choices
+from feeds.rules import Decoding, Kafka
+from lanes import formulas
 from lanes.names import NAME, NAME_RULE, any_of
 from lanes.policy import Class, Policy, StoreKind
 from lanes.session import Session, zone_named
@@ -27,6 +29,10 @@ _SECRETS = re.compile(
     | (?P<query>[?&]\w*password=)[^\s&]* | (?P<key>password\s*=\s*)(?:'(?:\\.|[^'])*'|\S+)""",
     re.VERBOSE,
 )
+
+
+# The options of a Kafka client that hold a secret.
+_SECRET_KEY = re.compile(r"^(sasl|ssl)\..*(password|secret|pem|config|passphrase)$")
 
 
 def mask(text: str) -> str:
@@ -100,8 +106,20 @@ class ClassSettings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tru
         )
 
 
-class SourceSettings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+class SourceSettings(Decoding, frozen=True, kw_only=True):
     contiguous_seq: bool = False
+    unmapped: Literal["keep", "reject"] = "keep"
+    kafka: Kafka | None = None
+
+
+class DerivedSettings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    price: str
+    max_age: str | None = None
+
+    def compile(self, name: str) -> formulas.Formula:
+        max_age_ns = _read(f"derived.{name}.max_age", duration_ns, self.max_age) if self.max_age else None
+        series = name if ":" in name else f"derived:{name}"
+        return _read(f"derived.{name}", lambda text: formulas.parse(series, text, max_age_ns), self.price)
 
 
 class Watch(Choices, frozen=True, kw_only=True):
@@ -140,6 +158,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     spill_limit: str = "10GB"
     durable_limit: str = "4GB"
     live_rate_max: Annotated[int, Meta(ge=1)] = 50_000
+    derived: dict[str, DerivedSettings] = field(default_factory=dict)
     watches: tuple[Watch, ...] = field(default=(), name="watch")
     classes: dict[str, ClassSettings] = field(default_factory=dict, name="class")
     sources: dict[str, SourceSettings] = field(default_factory=dict, name="source")
@@ -170,7 +189,11 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
     def policy(self) -> Policy:
         default = self.classes["default"].compile("default")
+        derived = tuple(one.compile(name) for name, one in self.derived.items())
+        _read("derived", lambda _: formulas.check_cycles(derived), "")
         return Policy(
+            derived=derived,
+            strict_sources=frozenset(name for name, source in self.sources.items() if source.unmapped == "reject"),
             default=default,
             named=tuple(chosen.compile(name) for name, chosen in self.classes.items() if name != "default"),
             contiguous_sources=frozenset(name for name, source in self.sources.items() if source.contiguous_seq),
@@ -185,7 +208,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
 def _shown(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _shown(inner) for key, inner in value.items() if inner is not None}
+        return {k: "***" if _SECRET_KEY.search(k) else _shown(inner) for k, inner in value.items() if inner is not None}
     return (
         list(map(_shown, value))
         if isinstance(value, list | tuple)
@@ -195,9 +218,11 @@ def _shown(value: Any) -> Any:
     )
 
 
-POLICY_KEYS = ("class", "source", "live_rate_max")
+POLICY_KEYS = ("class", "source", "derived", "live_rate_max")
 _SCALARS = [
-    found.name for found in structs.fields(Settings) if found.encode_name not in ("class", "source", "origins", "watch")
+    found.name
+    for found in structs.fields(Settings)
+    if found.encode_name not in ("class", "source", "origins", "watch", "derived")
 ]
 
 
@@ -223,11 +248,13 @@ def parse(text: str, overrides: Mapping[str, object] | None = None) -> Settings:
     """Read and check the text of a settings file."""
     keys = tomllib.loads(text) | dict(overrides or {})
     classes, sources = _tables(keys, "class"), _tables(keys, "source")
-    watches = keys.pop("watch", [])
+    watches, derived = keys.pop("watch", []), _convert(keys.pop("derived", {}), dict[str, Any], "derived.")
+    derived = {name: {"price": one} if isinstance(one, str) else one for name, one in derived.items()}
     classes = {"default": classes.get("default", {})} | classes
     settings = structs.replace(
         _convert(keys, Settings, ""),
         classes={k: _convert(classes["default"] | table, ClassSettings, f"class.{k}.") for k, table in classes.items()},
+        derived={name: _convert(one, DerivedSettings, f"derived.{name}.") for name, one in derived.items()},
         watches=tuple(_convert(one, Watch, "watch.") for one in (watches if isinstance(watches, list) else [watches])),
         sources={name: _convert(table, SourceSettings, f"source.{name}.") for name, table in sources.items()},
     )

@@ -17,6 +17,7 @@ def describe(pipeline: Pipeline) -> dict[str, Any]:
         "nats": pipeline.receiver.problem,
         "store": next(filter(None, store_problems), None),
         "durable": pipeline.durable.problem,
+        **{f"kafka {name}": source.problem for name, source in pipeline.kafka.items()},
     }
     return {
         "name": pipeline.who.instance,

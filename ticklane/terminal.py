@@ -1,6 +1,7 @@
 """What the commands print."""
 
 import csv
+import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -33,8 +34,13 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, left: int
     return result
 
 
-def print_rows(names: Sequence[str], rows: Iterable[Sequence[object]], texts: Sequence[bool]) -> None:
+def print_rows(
+    names: Sequence[str], rows: Iterable[Sequence[object]], texts: Sequence[bool], *, as_json: bool = False
+) -> None:
     """Print a table on a terminal, and CSV into a pipe. `texts` flags the columns that a spreadsheet must not run."""
+    if as_json:
+        sys.stdout.writelines(f"{json.dumps(dict(zip(names, row, strict=True)))}\n" for row in rows)
+        return
     if sys.stdout.isatty():
         Console().print(table(names, rows, left=len(names)))
         return

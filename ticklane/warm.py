@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from feeds.decoder import Decoder
-from feeds.scanner import Scanner
+from feeds.headers import FORMAT
+from feeds.scanner import Scanner, pack
 from feeds.times import parse_time
 from lanes.bars import roll, to_bars
 from lanes.candle import fold, fold_into_last
@@ -44,11 +45,19 @@ def warm_up() -> None:
         assert messages
         list(framer.frames(messages, 1 << 20, now_ns, np.zeros(1, np.int64)))
         engine.enqueue(ticks, now_ns)
+    _warm_formats(decoder, now_ns)
+    engine.table.remap({"x": {"c": "a"}})
     engine.conflator.next_due_ns()
     engine.unsafe_since(now_ns)
     firsts(Written(16).suspects(ticks, now_ns), ticks)
     Encoder(engine.table, 16).encode(ticks)
     _warm_candles(engine, ticks, now_ns)
+
+
+def _warm_formats(decoder: Decoder, now_ns: int) -> None:
+    heads = [f"\n{FORMAT}: {name}\r\n".encode() for name in ("ticks", "binance", "fix")]
+    data, messages = pack([b"ticks.x"], [b"?"] * len(heads), heads)
+    decoder.decode(data, messages, np.full(len(heads), now_ns), 0, now_ns)
 
 
 def _warm_candles(engine: Engine, ticks: Ticks, now_ns: int) -> None:

@@ -47,7 +47,8 @@ class _Round:
         self._tell(intake)
         done = {result.file for results in self._results.values() for result in results}
         if files := [file for file in self._files if file not in done]:
-            Loader(intake, loading.new_table(self._settings), self._watch, self).load(files)
+            (table := loading.new_table(self._settings)).remap(intake.mapping())
+            Loader(intake, table, self._watch, self).load(files)
         self._files = []
         for path in list(self._results):
             watcher.settle(path, self._results.pop(path), (time.time_ns() - started_ns) // max(len(files), 1))
@@ -62,7 +63,7 @@ class _Round:
 
 
 def run(settings: Settings, watch: Watch, *, daemon_only: bool = False) -> None:
-    loading.prepare(watch)
+    watch = loading.prepare(settings, watch)
     if not (folder := Path(watch.dir).expanduser().resolve()).is_dir() and not daemon_only:
         raise TicklaneError(f"{watch.dir}: there is no such folder")
     watcher = Watcher(

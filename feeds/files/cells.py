@@ -4,19 +4,35 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from feeds.arrow_ticks import text_of
 from feeds.fields import set_text
 from feeds.numbers import NUMBER_BYTES_MAX, digit, nearest_float, read_decimal, scaled
-from feeds.rows import BAD_SIDE, NO_TIME, NO_VALUE, NOT_NUMBER, ROUNDED_TIME, SIDE, TIME, begin, blame, write_key
+from feeds.rows import (
+    BAD_SIDE,
+    EARLY_EPOCH,
+    NO_TIME,
+    NO_VALUE,
+    NOT_NUMBER,
+    ROUNDED_TIME,
+    SIDE,
+    TIME,
+    begin,
+    blame,
+    write_key,
+)
 from feeds.time_formats import HAS_CLOCK, HAS_OFFSET, pattern_ns
 from lanes.kernel import Bytes, Int64s, Records, constant, inline, kernel, step
 from lanes.tick import BUY, NO_SIDE, SELL, Ticks
+from lanes.units import DAY
 
 # How numbers are written: with no groups, as 1,234.5, or as 1.234,5.
 PLAIN, GROUPED, DECIMAL_COMMA = range(3)
 # The `message` of a row in which a word stands for a number. If that leaves it no value, it is a reject.
 DOUBTFUL = 1
+# Smaller numbers are seconds since midnight, a spreadsheet's days, or row numbers.
+_EPOCH_MIN_NS = 1_200 * DAY
 
 _SPACE, _DOT, _COMMA, _APOSTROPHE, _DOLLAR, _MINUS, _PLUS, _ZERO, _E, _BAR = b" .,'$-+0e|"
 _LOWER_CASE = 0x20
@@ -27,6 +43,11 @@ _TRUE, _FALSE = constant(b"|true|t|1|"), constant(b"|false|f|0|")
 
 
 def as_text(column: Any) -> tuple[Int64s, Bytes]:
+    if column.type == pa.float64():
+        # Arrow spells large floats with an exponent, which is what a spreadsheet's rounding looks like.
+        is_whole = pc.and_(pc.equal(pc.floor(column), column), pc.less(pc.abs(column), 2.0**53))
+        wholes = column.cast(pa.int64(), safe=False).cast(pa.large_string())
+        column = pc.if_else(is_whole, wholes, column.cast(pa.large_string()))
     is_bytes = pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)
     return text_of(column.cast(pa.large_binary()).view(pa.large_string()) if is_bytes else column)
 
@@ -142,6 +163,7 @@ def set_times(
                 length = _respell(text, start, end, DECIMAL_COMMA, spelled)
                 digits, power, _, _, after = read_decimal(spelled, 0, length)
                 fault = set_text(ticks[i], TIME, spelled, 0, length, scratch)
+            fault = EARLY_EPOCH if not fault and ticks[i]["time"] < _EPOCH_MIN_NS else fault
             fault = ROUNDED_TIME if power > 0 and digits < 10**9 else fault
         blame(rows[i], fault, TIME)
 

@@ -16,6 +16,8 @@ class Choices(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     tz: str | None = None
     time_format: str | None = None
     decimal: Literal[".", ","] | None = None
+    price_scale: float | None = None
+    symbol_tag: int | None = None
     candles: Literal["1m", "1d"] | None = None
     of: Literal["trade", "mid"] = "trade"
     fill: bool = False

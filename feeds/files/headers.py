@@ -92,14 +92,26 @@ def score(row: Sequence[str], names: Mapping[str, str], chosen: Mapping[str, str
     return sum(_plain(cell) in known for cell in row)
 
 
-def _only_rises(values: list[str], symbols: list[str]) -> bool:
+def is_running_total(rises: int, falls: int) -> bool:
+    return max(rises, falls) >= _RISES_MIN and min(rises, falls) * 20 < max(rises, falls)
+
+
+def _steps(values: list[str], symbols: list[str]) -> tuple[int, int]:
     runs = defaultdict[str, list[float]](list)
     for value, symbol in zip(values, symbols, strict=True):
-        if re.fullmatch(r"\d+([.,]\d*)?(?i:e\+?\d+)?", value):
+        if re.fullmatch(r"\d+([.,]\d*)?(?i:e\+?\d{1,2})?", value):
             runs[symbol].append(float(value.replace(",", ".")))
     steps = [after - before for run in runs.values() for before, after in pairwise(run)]
-    fewer, more = sorted([sum(step > 0 for step in steps), sum(step < 0 for step in steps)])
-    return more >= _RISES_MIN and fewer * 20 < more
+    return sum(step > 0 for step in steps), sum(step < 0 for step in steps)
+
+
+def guesses(fields: Mapping[str, int], header: Sequence[str], chosen: Mapping[str, str]) -> dict[str, str]:
+    names = {field: header[at] for field, at in fields.items() if at < len(header) and field not in chosen}
+    is_guess = {
+        "size": _plain(names.get("size", "")) in ("volume", "vol"),
+        "seq": _plain(names.get("seq", "")) != "seq",
+    }
+    return {field: name for field, name in names.items() if is_guess.get(field)}
 
 
 def settle_times(fields: dict[str, int], sample: Sample) -> None:
@@ -122,13 +134,12 @@ def refine(fields: dict[str, int], header: Sequence[str], chosen: Mapping[str, s
     if "side" not in {*fields, *chosen} and "type" in free and all(map(_SIDE.fullmatch, sample(free["type"]))):
         fields["side"] = free["type"]
     volume = free.get("volume", free.get("vol"))
-    if volume is None or "total_volume" in fields or "total_volume" in chosen:
+    if volume is None or volume == fields.get("size") or "total_volume" in {*fields, *chosen}:
         return
-    if _only_rises(sample(volume), sample(fields["symbol"]) if "symbol" in fields else [""] * len(sample(volume))):
-        if fields.get("size") == volume:
-            name = header[volume]
-            raise RefusedError(
-                f'the column "{name}" moves one way only, so it may be a running total. '
-                f"Pass --map total_volume={name}, or --map size={name} if it is each trade's size."
-            )
+    # Beside a size of its own, `volume` is the day's, unless its values move as sizes or money would.
+    rises, falls = _steps(
+        sample(volume), sample(fields["symbol"]) if "symbol" in fields else [""] * len(sample(volume))
+    )
+    is_snapshot = "size" in fields and _plain(header[fields["size"]]).startswith(("ltq", "last"))
+    if is_running_total(rises, falls) or (is_snapshot and not falls):
         fields["total_volume"] = volume

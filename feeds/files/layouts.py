@@ -37,6 +37,7 @@ LAYOUTS = {
     "mt5": Layout("date,time,bid,ask,price,size,-|date,time,bid,ask,price,size", r"(.+)_\d{12}_\d{12}", carries=True),
     "dukascopy": Layout("time,ask,bid,ask_size,bid_size", r"(.+)_Ticks_\d", tz="UTC", time_format="%d.%m.%Y"),
     "kucoin-ticker": Layout("symbol,seq,price,size,ask,ask_size,bid,bid_size,time", repeats=True),
+    "fix": Layout(),
 }
 
 

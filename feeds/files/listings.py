@@ -1,4 +1,4 @@
-"""Instrument lists."""
+"""Instrument lists, and maps of symbols."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from feeds.files import cells, headers
 from feeds.files.choices import RefusedError
 from feeds.files.opening import File
 from feeds.files.reading import cells_scratch, find_style, open_table, pieces
-from feeds.files.tables import is_blank
+from feeds.files.tables import is_blank, spelled
 from feeds.rows import ROW
 from lanes.limits import SYMBOL_BYTES_MAX
 from lanes.loading import Listing
@@ -68,3 +68,25 @@ def read_listings(
             bad[first + line + 1] = faults[line]
         first += block.line_count
     return listings, bad
+
+
+def read_pairs(file: File) -> dict[str, str]:
+    """Read a table of symbols and their targets. Any fault refuses it whole."""
+    names = {"symbol": "symbol", "target": "target"}
+    table, _ = open_table(file, names, {})
+    if len(fields := headers.recognise(table.header or [], names, {})) < len(names):
+        raise RefusedError("it needs a header that names symbol and target")
+    pairs, first = dict[str, str](), 0
+    for piece in pieces(file, table, list(fields.values()), lambda _: None):
+        block = table.block(piece, list(fields.values()))
+        texts = [[text.strip() for text in spelled(column)] for column in block.columns]
+        rows = dict.fromkeys(block.broken, ("", "")) | dict(
+            zip(block.lines.tolist(), zip(*texts, strict=True), strict=True)
+        )
+        for line, (symbol, target) in sorted(rows.items()):
+            if first + line < table.skipped or is_blank(block.body(line)):
+                continue
+            if not symbol or not target or "\ufffd" in symbol + target or pairs.setdefault(symbol, target) != target:
+                raise RefusedError(f"line {first + line + 1} needs a symbol and its one target, in UTF-8")
+        first += block.line_count
+    return pairs

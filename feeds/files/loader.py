@@ -1,6 +1,8 @@
 """Loads files, each exactly once. Small ones go in groups, and the next group is read while the last is stored."""
 
 import contextlib
+import csv
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,7 +16,7 @@ from feeds.files.bars import bars_of
 from feeds.files.choices import Choices, RefusedError
 from feeds.files.opening import File, refusing
 from feeds.files.ordering import ordered
-from feeds.files.plans import Plan, ReadOtherwiseError, make_plan
+from feeds.files.plans import Plan, make_plan
 from feeds.files.spool import RUN_ROWS
 from feeds.files.survey import Surveyor
 from lanes.kernel import Int64s, Records
@@ -22,6 +24,8 @@ from lanes.loading import RANK_BITS, Beginning, Ending, Entry, Intake, IntakeErr
 from lanes.table import Name, SeriesTable
 from lanes.tick import PRICE, SIZE, Ticks
 from lanes.units import DAY
+
+log = logging.getLogger("ticklane")
 
 _GROUP_FILES_MAX = 200
 # One message holds the daemon's event loop for about a millisecond.
@@ -90,7 +94,7 @@ class Loader:
         self._surveyor = Surveyor(table, choices)
         self._stats: dict[File, os.stat_result] = {}
         self._reading, self._storing = _Group(), _Group()
-        self._results: list[tuple[Result, bool]] = []
+        self._results: list[Result] = []
 
     def load(self, files: Iterable[File]) -> None:
         try:
@@ -118,6 +122,10 @@ class Loader:
                 )  # fmt: skip
         except (RefusedError, IntakeError) as error:
             self._refuse(file, error)
+            return
+        except (ValueError, LookupError, ArithmeticError, csv.Error) as error:
+            log.exception("Reading %s failed", file)
+            self._refuse(file, RefusedError(f"ticklane failed on it: {error!r}"))
             return
         if not plan.survey:
             self._conclude(plan, None)
@@ -184,6 +192,9 @@ class Loader:
                 f"{_describe(survey.spans[min(found.tickless)])} have candles whose ticks were not kept, "
                 "so they cannot be replaced. Pass --fill to load only what is not covered."
             )
+        if load.mode == "replace":
+            crossed = {n: survey.spans[n] for n in found.crossed}
+            plan.cleared = overlap.stretches(crossed, survey.extents["slot"], survey.spool.slices())
         if found.unmatched and not load.mode:
             raise RefusedError(
                 f"{_describe(survey.spans[min(found.unmatched)])} overlap stored ones and cannot be matched to them "
@@ -192,7 +203,7 @@ class Loader:
 
     def _recall_trades(self, plans: list[Plan]) -> None:
         wanted = [
-            (plan, slot, Probe(Span(span.name, "trades", span.first_ns - 7 * DAY, span.first_ns - 1), -1))
+            (plan, slot, Probe(Span(span.name, "trades", span.first_ns - 7 * DAY, span.first_ns - (not plan.kept)), -1))
             for plan in plans
             if plan.survey and plan.survey.reading.layout.repeats
             for slot, span in zip(plan.survey.extents["slot"].tolist(), plan.survey.spans, strict=True)
@@ -210,10 +221,7 @@ class Loader:
             for load, tail_only in plan.withdrawn:
                 self._intake.withdraw(load, tail_only)
         loading = [(plan, plan.load, plan.survey.spans) for plan in plans if plan.load and plan.survey]
-        beginnings = [
-            Beginning(load, spans, [spans[n] for n in plan.overlap.met if load.mode == "replace"])
-            for plan, load, spans in loading
-        ]
+        beginnings = [Beginning(load, spans, plan.cleared) for plan, load, spans in loading]
         for (plan, _, _), load in zip(loading, self._intake.begin(beginnings), strict=True):
             plan.load = load
 
@@ -291,19 +299,19 @@ class Loader:
         if load and plan.survey and (refused := load.rejected - plan.survey.rejected) > 0:
             rejects.append(f"{refused:,} × the database refused the row")
         entry.reason = entry.reason or "; ".join(rejects) or None
-        self._results.append((Result(plan.file, entry, load.stored if load else 0, rejects, is_known=not load), True))
+        self._results.append(Result(plan.file, entry, load.stored if load else 0, rejects, is_known=not load))
 
     def _refuse(self, file: File, error: Exception) -> None:
         entry = self._entry(file, "error")
         entry.reason = str(error)
         result = Result(file, entry, may_pass=not isinstance(error, RefusedError) or error.may_pass)
-        self._results.append((result, not isinstance(error, ReadOtherwiseError)))
+        self._results.append(result)
 
     def _report(self) -> None:
-        if entries := [result.entry for result, is_news in self._results if is_news]:
+        if entries := [result.entry for result in self._results]:
             with contextlib.suppress(IntakeError):
                 self._intake.note(entries)
-        for result, _ in self._results:
+        for result in self._results:
             self._stats.pop(result.file, None)
             self._listener.done(result)
         self._results.clear()

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -19,6 +20,8 @@ LINE_BYTES_MAX = 1 << 20
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _ZIP, _PARQUET, _UTF_16, _UTF_8 = b"PK\x03\x04", b"PAR1", (b"\xff\xfe", b"\xfe\xff"), b"\xef\xbb\xbf"
+# FIX as it comes off the wire has no line ends, so each message is given one.
+_FIX_SEAM = re.compile(rb"([\x01|]10=\d{3}[\x01|])(?=8=FIX)")
 _UNFINISHED = (".part", ".partial", ".tmp", ".crdownload", ".CHECKSUM", "~")
 
 
@@ -38,17 +41,23 @@ class File(NamedTuple):
 
 
 def _is_wanted(name: str) -> bool:
-    return not name.startswith((".", "__MACOSX")) and not name.endswith(_UNFINISHED)
+    return not name.startswith((".", "__MACOSX", "lost+found")) and not name.endswith(_UNFINISHED)
 
 
-def walk(folder: Path) -> Iterator[Path]:
+def _fail(error: OSError) -> None:
+    raise error
+
+
+def walk(folder: Path, on_error: Callable[[OSError], None] = _fail) -> Iterator[Path]:
     """List a tree's files by name, less hidden ones and those that are named as unfinished."""
     with os.scandir(folder) as found:
         entries = sorted((entry for entry in found if _is_wanted(entry.name)), key=lambda entry: entry.name)
     for entry in entries:
         if entry.is_dir(follow_symlinks=False):
-            with contextlib.suppress(FileNotFoundError):
-                yield from walk(Path(entry.path))
+            try:
+                yield from walk(Path(entry.path), on_error)
+            except OSError as error:
+                on_error(error)
         elif entry.is_file():
             yield Path(entry.path)
 
@@ -105,7 +114,10 @@ def blocks(file: File, advance: Callable[[float], None] = lambda share: None) ->
         raw = stack.enter_context(file.path.open("rb"))
         size, stream = os.fstat(raw.fileno()).st_size, _unpacked(file, raw, stack)
         is_text, rest = not is_parquet(file), stream.read(len(_UTF_8)).removeprefix(_UTF_8)
+        is_fix = (rest + stream.peek(2)).startswith(b"8=FIX")
         while data := stream.read(BLOCK_BYTES):
+            if is_fix:
+                rest, data = b"", _FIX_SEAM.sub(b"\\1\n", rest + data)
             # A CR at the very end may be half of a CRLF.
             cut = (data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1) if is_text else len(data)
             if cut:

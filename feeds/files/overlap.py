@@ -1,5 +1,6 @@
 """Holds a file against what the store has in its spans, so that no trade is counted twice."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,11 +13,12 @@ from lanes.kernel import Bools, Int64s
 from lanes.loading import TICK_KINDS, Intake, Probe, Span
 from lanes.newest import ASK_SIDE, BID_SIDE, TRADE, having
 from lanes.tick import ASK, BID, NO_SEQ, NO_SIDE, PRICE, SIZE, TICK, TOTAL_VOLUME, Ticks, blank_ticks, in_order, join
-from lanes.units import MINUTE, MS, SECOND
+from lanes.units import DAY, MINUTE, MS, SECOND
 
 _SAMPLE_TICKS = 50
 _PROBES_AT_ONCE = 2_000
 _PAGE_TICKS = 100_000
+_HOLE_DAYS_MAX = 5
 # The values that tell two ticks of a kind apart, and all that belong to the kind.
 _TELLING = {"trades": [PRICE, SIZE], "quotes": [BID, ASK]}
 _OWN = {"trades": [PRICE, SIZE, TOTAL_VOLUME], "quotes": list(range(BID, TOTAL_VOLUME))}
@@ -66,9 +68,13 @@ def _told(ticks: Ticks, kind: str) -> Int64s:
 
 @dataclass(slots=True)
 class Overlap:
-    """The numbers of a file's spans that meet stored ticks, of those that cannot be matched, and of the tickless."""
+    """The numbers of a file's spans that meet stored ticks.
+
+    Some of them are `crossed` by those and do not just touch them, some cannot be matched, and some have no ticks.
+    """
 
     met: set[int] = field(default_factory=set)
+    crossed: set[int] = field(default_factory=set)
     unmatched: set[int] = field(default_factory=set)
     tickless: set[int] = field(default_factory=set)
 
@@ -87,6 +93,7 @@ def judge(
         for span, extent in zip(inside, extents[numbers], strict=True)
     ]
     overlap.unmatched = {numbers[at] for at in ask(intake, probes, own)}
+    overlap.crossed |= overlap.unmatched
     if not (open_ := [n for n in numbers if n not in overlap.unmatched]):
         return overlap
     wanted = join([samples[n] for n in open_])
@@ -105,7 +112,24 @@ def judge(
         is_inside = ((sample["time"] > spans[n].first_ns) & (sample["time"] < spans[n].last_ns)).any()
         if is_doubled.sum() > is_twin.sum() or (needs_twins and is_inside and not is_twin.any()):
             overlap.unmatched.add(n)
+        if is_inside or is_twin.any() or spans[n].first_ns == spans[n].last_ns or n in overlap.unmatched:
+            overlap.crossed.add(n)
     return overlap
+
+
+def stretches(spans: dict[int, Span], slots: Int64s, slices: Iterable[Ticks]) -> list[Span]:
+    """Split spans where the file has no tick for days, so that one stray time does not clear all that lies between."""
+    days = defaultdict[int, set[int]](set)
+    for ticks in slices:
+        for key in np.unique(ticks["time"] // DAY << 32 | ticks["slot"]).tolist():
+            days[key & 0xFFFFFFFF].add(key >> 32)
+    found = []
+    for n, span in spans.items():
+        own = np.array(sorted(days[int(slots[n])]))
+        for run in np.split(own, np.flatnonzero(np.diff(own) > _HOLE_DAYS_MAX) + 1):
+            first_ns, last_ns = max(span.first_ns, int(run[0]) * DAY), min(span.last_ns, int(run[-1] + 1) * DAY - 1)
+            found += [Span(span.name, span.kind, first_ns, last_ns)] * (first_ns <= last_ns)
+    return found
 
 
 def _is_near_equal(ours: Int64s, strays: Int64s) -> Bools:

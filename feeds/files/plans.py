@@ -13,7 +13,7 @@ from feeds.files.ordering import ORDER
 from feeds.files.overlap import Overlap
 from feeds.files.reading import Reading, find_reading
 from feeds.files.survey import Survey, Surveyor
-from lanes.loading import Intake, Load
+from lanes.loading import Intake, Load, Span
 
 
 @dataclass(slots=True, kw_only=True)
@@ -29,16 +29,13 @@ class Plan:
     survey: Survey | None = None
     load: Load | None = None
     overlap: Overlap = field(default_factory=Overlap)
+    cleared: list[Span] = field(default_factory=list)
     before: dict[int, tuple[float, float]] = field(default_factory=dict)
 
     @property
     def own(self) -> list[int]:
         loads = [*self.kept, *(load for load, _ in self.withdrawn), self.load]
         return [load.id for load in loads if load and load.id]
-
-
-class ReadOtherwiseError(RefusedError):
-    """The content is loaded, and stays as it is."""
 
 
 def _earlier(intake: Intake, file: File, heads: list[bytes], choices: Choices) -> list[identity.Match]:
@@ -86,7 +83,7 @@ def make_plan(
         and (surveyor.first(file, reading) != first.first or (first.candles, first.of) != (choices.candles, choices.of))
         and not any(is_tail and load.tail_rows == load.rows for load, is_tail in plan.withdrawn)
     ):
-        raise ReadOtherwiseError(
+        raise RefusedError(
             f"it was loaded as {first.path} with options that read it otherwise. Pass --replace to load it anew."
         )
     if is_loaded and not choices.fill:

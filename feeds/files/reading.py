@@ -12,11 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from feeds.fields import scale_of
 from feeds.files import cells, headers
 from feeds.files.choices import Choices, RefusedError
 from feeds.files.layouts import LAYOUTS, Layout, symbol_in
 from feeds.files.opening import File, blocks, is_parquet
-from feeds.files.tables import Block, Delimited, JsonLines, Parquet, Table
+from feeds.files.tables import Block, Delimited, JsonLines, Parquet, Table, spelled
 from feeds.rows import ROUNDED_TIME, ROW, TOO_NEW
 from feeds.time_formats import HAS_CLOCK, HAS_OFFSET, compile_pattern, zone_of
 from lanes.kernel import Bytes, Int64s, Records, constant
@@ -30,8 +31,6 @@ EPOCH = "%s"
 # In each pattern, - also stands for / and a point. A time of day may follow in any usual form.
 _YEAR_FIRST = ("%Y-%m-%d", "%Y%m%d", "%d-%b-%Y", "%d %b %Y", "%b %d, %Y", "%b %d %Y", "%d%b%Y", "%d-%b-%y", EPOCH)
 _RIVALS = (("%d-%m-%Y", "%m-%d-%Y"), ("%d-%m-%y", "%m-%d-%y", "%y-%m-%d"))
-# Smaller numbers are seconds since midnight, a spreadsheet's days, or row numbers.
-_EPOCH_MIN_NS = 1_200 * DAY
 _SURELY_COMMA = re.compile(r"^\W*0,|,(?!\d{3}\b)|\d{4},|\.\d{3}[.,]")
 _SURELY_POINT = re.compile(r"^\W*0\.|\.(?!\d{3}\b)|\d{4}\.|,\d{3}[.,]")
 
@@ -47,6 +46,8 @@ class Reading:
     time_format: str
     zone: tzinfo | None
     style: int
+    # The fields that only the name of their column suggests, which the whole file has yet to bear out.
+    guessed: dict[str, str]
 
     def block(self, data: Any) -> tuple[Block, dict[str, Any]]:
         return _split(self.table, self.fields, data)
@@ -66,6 +67,12 @@ class Reading:
         return "; ".join(
             filter(None, [*notes, "decimal commas" * (self.style == cells.DECIMAL_COMMA), ", ".join(columns)])
         )
+
+
+class FixLog:
+    """Stands for a table where each line is a FIX message."""
+
+    kind, skipped, header = "FIX messages", 0, None
 
 
 def _split(table: Table, fields: dict[str, int], data: Any) -> tuple[Block, dict[str, Any]]:
@@ -90,6 +97,9 @@ def read_times(column: Any, time_format: str, ticks: Ticks, rows: Records, *, by
     else:
         pattern = constant(b"") if time_format == EPOCH else _compiled(time_format)
         cells.set_times(ticks, rows, *cells.as_text(column), pattern, by_wall, said, cells_scratch())
+        if pa.types.is_floating(column.type):
+            # A float cannot hold nanoseconds, so it is rounded as a fractional JSON number is.
+            ticks["time"] = (ticks["time"] + 500) // 1_000 * 1_000
     return said
 
 
@@ -107,9 +117,7 @@ def _try(column: Any, time_format: str) -> tuple[Int64s, Any, Bytes]:
 
 
 def _quote(column: Any) -> str:
-    values = (
-        value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in column[:50].to_pylist()
-    )
+    values = spelled(column[:50])
     return next((value.strip()[:40] for value in values if any(map(str.isdigit, value))), "none")
 
 
@@ -117,8 +125,7 @@ def _find_time_format(column: Any, name: str) -> str:
     """Choose the pattern that reads the most. Where day and month could swap, the values have to rule that out."""
     few, counts = column[:50], dict[str, int]()
     for candidate in (*_YEAR_FIRST, *itertools.chain(*_RIVALS)):
-        times_ns, faults, _ = _try(few, candidate)
-        counts[candidate] = int(((faults == 0) & ((times_ns > _EPOCH_MIN_NS) | (candidate != EPOCH))).sum())
+        counts[candidate] = int((_try(few, candidate)[1] == 0).sum())
         if counts[candidate] == len(few):
             break
     if not counts[best := max(counts, key=counts.__getitem__)]:
@@ -247,6 +254,9 @@ def check_choices(choices: Choices) -> None:
         raise ValueError(f"--columns needs a time and {values}, and each field only once")
     if choices.format and (choices.format not in LAYOUTS or choices.candles):
         raise ValueError(f"--format is for ticks, and one of {', '.join(LAYOUTS)}")
+    if choices.format != "fix" and (choices.price_scale or choices.symbol_tag):
+        raise ValueError("--price-scale and --symbol-tag go with --format fix")
+    scale_of(choices.price_scale or 1)
     if choices.fill and choices.replace:
         raise ValueError("--fill and --replace exclude each other")
     for option, text, read in (("--tz", choices.tz, zone_of), ("--time-format", choices.time_format, compile_pattern)):
@@ -258,6 +268,16 @@ def check_choices(choices: Choices) -> None:
 
 def find_reading(file: File, choices: Choices) -> Reading | None:
     """None means that the file has no rows."""
+    if choices.format == "fix":
+        nothing: dict[str, Any] = {
+            "fields": {},
+            "symbol": None,
+            "time_format": "",
+            "zone": None,
+            "style": cells.PLAIN,
+            "guessed": {},
+        }
+        return Reading(table=FixLog(), layout=Layout(), **nothing)  # type: ignore[arg-type]
     table, data = open_table(file, headers.BAR_NAMES if choices.candles else headers.TICK_NAMES, choices.map)
     if not table.width or not table.sample(0):
         return None
@@ -276,8 +296,16 @@ def find_reading(file: File, choices: Choices) -> Reading | None:
     time_format, zone = _find_times(file, table, data, fields, layout, choices)
     numeric = [at for field, at in fields.items() if field in (*VALUES, *BAR_VALUES)]
     style = find_style(table, numeric, choices.decimal)
+    guessed = {} if choices.columns or layout.columns else headers.guesses(fields, table.header or [], choices.map)
     return Reading(
-        table=table, layout=layout, fields=fields, symbol=symbol, time_format=time_format, zone=zone, style=style
+        table=table,
+        layout=layout,
+        fields=fields,
+        symbol=symbol,
+        time_format=time_format,
+        zone=zone,
+        style=style,
+        guessed=guessed,
     )
 
 

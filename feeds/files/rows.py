@@ -45,6 +45,7 @@ class Rows:
     bad: dict[int, str]
     body: Callable[[int], bytes]
     later_ns: Int64s | None = None
+    is_tail: bool = False
 
 
 class Content:
@@ -148,8 +149,9 @@ class RowReader:
             passed = block.lines[is_passed]
             passed = passed[np.array([not is_blank(block.body(line)) for line in passed.tolist()], np.bool_)]
             ticks, later_ns = ticks.compress(is_good), None if later_ns is None else later_ns[is_good]
+        is_tail = isinstance(piece, bytes) and not piece.endswith((b"\n", b"\r"))
         bad = {line: bad[line] for line in sorted(bad) if not is_blank(block.body(line))}
-        return Rows(ticks, block.line_count, passed, bad, block.body, later_ns)
+        return Rows(ticks, block.line_count, passed, bad, block.body, later_ns, is_tail)
 
     def _set_values(self, ticks: Ticks, rows: Records, columns: dict[str, Any]) -> None:
         scratch = cells_scratch()

@@ -4,17 +4,19 @@ import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from feeds.files.choices import Choices, RefusedError
+from feeds.files.fix_logs import FixReader
+from feeds.files.headers import is_running_total
 from feeds.files.opening import File
 from feeds.files.reading import Reading
 from feeds.files.rows import Content, RowReader, Rows
 from feeds.files.spool import Spool
-from feeds.rows import REPEATED_TIME, TIME, reason
+from feeds.rows import CUT_LINE, REPEATED_TIME, TIME, reason
 from lanes.kernel import Int32s, Int64s, Records, inline, kernel
 from lanes.loading import TICK_KINDS, Span
 from lanes.newest import has_side
@@ -28,10 +30,12 @@ REJECTS_MAX, _REJECT_BYTES_MAX = 100_000, 32 << 20
 # After this many rows, a file with nine bad ones in ten is given up.
 _HOPELESS_ROWS = 50_000
 
-# What a file has of one kind for one slot. `price` and `size` are those of the last tick.
+# What a file has of one kind for one slot. `price`, `size` and `seq` are those of the last tick. From one tick to the
+# next, sizes make `rises` and `falls`, and another size under the same seq makes `clashes`.
 EXTENT = np.dtype(
     [
         *[(name, "i8") for name in ("slot", "kind", "count", "first", "last", "seq_min", "seq_max", "unnumbered")],
+        *[(name, "i8") for name in ("seq", "rises", "falls", "clashes")],
         *[(name, "f8") for name in ("price", "size")],
     ]
 )
@@ -42,7 +46,13 @@ def _extend(extent: Any, tick: Any) -> None:
     if not extent["count"]:
         extent["first"] = extent["last"] = tick["time"]
         extent["seq_min"] = extent["seq_max"] = tick["seq"]
+    elif tick["time"] >= extent["last"]:
+        change = tick["values"][SIZE] - extent["size"]
+        extent["rises"], extent["falls"] = extent["rises"] + (change > 0), extent["falls"] + (change < 0)
+        is_twin = tick["seq"] == extent["seq"] != NO_SEQ and tick["time"] == extent["last"]
+        extent["clashes"] += is_twin and tick["values"][PRICE] == extent["price"] and abs(change) > 0
     if tick["time"] >= extent["last"]:
+        extent["seq"] = tick["seq"]
         extent["last"], extent["price"], extent["size"] = tick["time"], tick["values"][PRICE], tick["values"][SIZE]
     extent["first"], extent["count"] = min(extent["first"], tick["time"]), extent["count"] + 1
     extent["seq_min"], extent["seq_max"] = min(extent["seq_min"], tick["seq"]), max(extent["seq_max"], tick["seq"])
@@ -111,7 +121,14 @@ class Surveyor:
         self._table, self._choices = table, choices
         self._extents = np.zeros(2 * table.capacity, EXTENT)
 
-    def numbered(self, reader: RowReader, skipped: int, advance: Callable[[float], None]) -> Iterator[tuple[int, Rows]]:
+    def _reader(self, file: File, reading: Reading) -> RowReader | FixReader:
+        if self._choices.format == "fix":
+            return FixReader(file, self._choices, self._table)
+        return RowReader(file, reading, self._choices, self._table)
+
+    def numbered(
+        self, reader: RowReader | FixReader, skipped: int, advance: Callable[[float], None]
+    ) -> Iterator[tuple[int, Rows]]:
         """Yield each block with its first line, less the ticks of a title or header."""
         line = 0
         for rows in reader.read(advance):
@@ -119,13 +136,11 @@ class Surveyor:
             line += rows.line_count
 
     def first(self, file: File, reading: Reading) -> bytes:
-        found = self.numbered(
-            RowReader(file, reading, self._choices, self._table), reading.table.skipped, lambda _: None
-        )
+        found = self.numbered(self._reader(file, reading), reading.table.skipped, lambda _: None)
         return next((first_digest(rows.ticks[:1]) for _, rows in found if len(rows.ticks)), b"")
 
     def survey(self, file: File, reading: Reading, from_line: int, advance: Callable[[float], None]) -> Survey:
-        reader = RowReader(file, reading, self._choices, self._table)
+        reader = self._reader(file, reading)
         self._survey = survey = Survey(file=file, reading=reading, content=reader.content, from_line=from_line)
         self._slots, self._twice = [np.empty(0, np.int32)], list[tuple[Ticks, Int64s, list[Reject]]]()
         self._rises = self._falls = self._reject_bytes = 0
@@ -134,35 +149,29 @@ class Surveyor:
             for line, rows in self.numbered(reader, reading.table.skipped, advance):
                 survey.first = survey.first or (first_digest(rows.ticks[:1]) if len(rows.ticks) else b"")
                 self._take(line, _from_line(rows, from_line - line))
-                if survey.rejected > max(_HOPELESS_ROWS, 9 * survey.spool.count):
-                    break
+                if survey.rejected > max(_HOPELESS_ROWS, 9 * (survey.spool.count + survey.passed)):
+                    raise _unreadable(survey)
             survey.is_reversed = not self._rises and self._falls > 1
             survey.tail_rows *= bool(survey.content.tail) and not survey.is_reversed
             self._settle_twice()
-            if survey.rejected > survey.spool.count + survey.passed and not from_line:
-                total = survey.rejected + survey.spool.count + survey.passed
-                raise RefusedError(
-                    f"{survey.rejected:,} of {total:,} rows cannot be read: {'; '.join(survey.describe_rejects())}"
-                )
-            if survey.passed and not survey.spool.count and not from_line:
-                raise RefusedError(
-                    f"none of its {survey.passed:,} rows has a price or a quote. See --dry-run and --map."
-                )
         except BaseException:
             survey.spool.close()
             raise
         finally:
             self._collect_extents()
+        _judge(survey)
         return survey
 
     def _take(self, line: int, rows: Rows) -> None:
         survey, ticks = self._survey, rows.ticks
+        if rows.is_tail and len(ticks) and len(survey.shown) and ticks["time"][0] < survey.shown["time"].min() // 4:
+            ticks, rows.bad, rows.later_ns = ticks[:0], {0: reason(CUT_LINE, TIME)}, None
         lines = ticks["arrival"].copy() if rows.later_ns is not None else None
         ticks["arrival"] = np.arange(survey.rows, survey.rows + len(ticks))
         survey.lines, survey.passed = line + rows.line_count, survey.passed + len(rows.passed)
 
         def reject(rank: int, at: int, why: str) -> Reject:
-            return Reject(rank, self._choices.source, why, rows.body(at), f"{survey.file}:{line + at + 1}")
+            return Reject(rank, self._choices.source, why, rows.body(at), f"{survey.file}:{line + at + 1}", "file")
 
         self._add_rejects([reject(survey.rows + len(ticks) + n, *bad) for n, bad in enumerate(rows.bad.items())])
         survey.tail_rows = len(ticks) + len(rows.bad)
@@ -220,10 +229,33 @@ class Surveyor:
         ]
 
 
+def _unreadable(survey: Survey) -> RefusedError:
+    total = survey.rejected + survey.spool.count + survey.passed
+    return RefusedError(f"{survey.rejected:,} of {total:,} rows cannot be read: {'; '.join(survey.describe_rejects())}")
+
+
+def _judge(survey: Survey) -> None:
+    guessed, trades = survey.reading.guessed, survey.extents.compress(survey.extents["kind"] == 0)
+    if survey.rejected > survey.spool.count + survey.passed and not survey.from_line:
+        raise _unreadable(survey)
+    if survey.passed and not survey.spool.count and not survey.from_line:
+        raise RefusedError(f"none of its {survey.passed:,} rows has a price or a quote. See --dry-run and --map.")
+    if (name := guessed.get("size")) and is_running_total(int(trades["rises"].sum()), int(trades["falls"].sum())):
+        raise RefusedError(
+            f'the column "{name}" moves one way only, so it may be a running total. '
+            f"Pass --map total_volume={name}, or --map size={name} if it is each trade's size."
+        )
+    if (name := guessed.get("seq")) and trades["clashes"].any():
+        raise RefusedError(
+            f'different trades share a value of "{name}", so as a seq it would make duplicates of them. '
+            f"Pass --map seq=-, or --map seq={name} if they are."
+        )
+
+
 def _from_line(rows: Rows, line: int) -> Rows:
     if line <= 0:
         return rows
     cut = int(rows.ticks["arrival"].searchsorted(line))
     later_ns = None if rows.later_ns is None else rows.later_ns[cut:]
     bad = {at: why for at, why in rows.bad.items() if at >= line}
-    return Rows(rows.ticks[cut:], rows.line_count, rows.passed[rows.passed >= line], bad, rows.body, later_ns)
+    return replace(rows, ticks=rows.ticks[cut:], passed=rows.passed[rows.passed >= line], bad=bad, later_ns=later_ns)

@@ -96,7 +96,7 @@ class Delimited:
         self.kind = f"text, split at {self._delimiter!r}"
         rows = _split(lines, self._delimiter)
         self.header, self.skipped = self._find_header(rows, score)
-        rows = [row for row in rows[self.skipped :] if any(row)]
+        rows = [row for row in rows[self.skipped :] if "".join(row).strip()]
         self.width = Counter(map(len, rows)).most_common(1)[0][0] if rows else len(self.header or ())
         self._rows = [row for row in rows if len(row) == self.width]
         if self.header:
@@ -115,7 +115,7 @@ class Delimited:
             return [cell.strip() for cell in rows[at]], at + 1
         widest = max(map(len, rows[data : data + 1]), default=0)
         start = next((at for at in range(data) if numbers[at] and len(rows[at]) == widest), data if widest else 0)
-        named = [row for row in rows[:start] if len(row) == widest and sum(map(bool, row)) > 1]
+        named = [row for row in rows[:start] if len(row) == widest and sum(bool(cell.strip()) for cell in row) > 1]
         return ([cell.strip() for cell in named[-1]] if named else None), start
 
     def _fit_header(self, header: list[str]) -> None:
@@ -232,8 +232,10 @@ class JsonLines:
         )
 
 
-def _as_text(column: Any) -> list[str]:
+def spelled(column: Any) -> list[str]:
     """Spell values. A timestamp's zone is left out, since this machine may not know it."""
+    if column.type == pa.large_binary():
+        return [(value or b"").decode(errors="replace") for value in column.to_pylist()]
     is_time = pa.types.is_timestamp(column.type)
     plain = column.cast(pa.timestamp(column.type.unit)) if is_time else column
     return [value or "" for value in plain.cast(pa.large_string()).to_pylist()]
@@ -251,7 +253,7 @@ class Parquet:
         self._first = next(self._file.iter_batches(SAMPLE_ROWS, columns=self._names, use_threads=False), None)
 
     def sample(self, column: int) -> list[str]:
-        return [] if self._first is None else _as_text(self._first[self._names[column]])
+        return [] if self._first is None else spelled(self._first[self._names[column]])
 
     def batches(self, wanted: Sequence[int]) -> Iterator[Any]:
         names = list(dict.fromkeys(self._names[at] for at in wanted))
@@ -259,6 +261,6 @@ class Parquet:
 
     def block(self, data: Any, wanted: Sequence[int]) -> Block:
         def body(row: int) -> bytes:
-            return orjson.dumps({name: _as_text(data[name].slice(row, 1))[0] for name in data.column_names})
+            return orjson.dumps({name: spelled(data[name].slice(row, 1))[0] for name in data.column_names})
 
         return Block([data[self._names[at]] for at in wanted], np.arange(len(data)), len(data), {}, body)

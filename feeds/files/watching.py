@@ -45,6 +45,7 @@ class Watcher:
         self._folder, self._source, self._pattern = folder, source, any_of(patterns)
         self._quiet_ns, self._delete_after_ns = quiet_ns, delete_after_ns
         self._files: dict[Path, _Watched] = {}
+        self._warned: set[str] = set()
 
     def recall(self, entries: list[Entry]) -> None:
         """Take in what earlier runs have finished, which then need not be read again."""
@@ -57,9 +58,9 @@ class Watcher:
         """Give the files that are due to be loaded."""
         earlier, self._files, due = self._files, {}, []
         try:
-            paths = [path for path in walk(self._folder) if self._pattern.fullmatch(path.name)]
+            paths = [path for path in walk(self._folder, self._warn) if self._pattern.fullmatch(path.name)]
         except OSError as error:
-            log.warning("%s cannot be watched: %s", error.filename, error.strerror)
+            self._warn(error)
             self._files = earlier
             return []
         for path in paths:
@@ -120,6 +121,11 @@ class Watcher:
         except RefusedError as error:
             log.warning("%s is not deleted, as %s", path, error)
         watched.may_go = False
+
+    def _warn(self, error: OSError) -> None:
+        if error.filename not in self._warned:
+            self._warned.add(error.filename)
+            log.warning("%s cannot be watched: %s", error.filename, error.strerror)
 
     def _announce(self, path: Path, watched: _Watched) -> None:
         self.news[path] = Entry(

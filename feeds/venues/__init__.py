@@ -1,0 +1,1 @@
+"""Exchanges: their messages, and the consumer that takes those off the wire."""
