@@ -3,9 +3,12 @@ BIN := .venv/bin
 
 .PHONY: setup demo test lint bench soak
 
+PAGE := live/page
+
 setup: .venv/.ready
 
-.venv/.ready: pyproject.toml constraints.txt
+# Installing builds the page too.
+.venv/.ready: pyproject.toml constraints.txt $(PAGE)/package-lock.json $(wildcard $(PAGE)/src/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable . --group dev
 	touch $@
@@ -14,9 +17,15 @@ demo: setup
 	$(BIN)/ticklane demo
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/python -c 'from ticklane.warm import warm_up; warm_up()'
+	$(BIN)/pytest --numprocesses=3 --dist=worksteal
 
-lint: setup
+$(PAGE)/node_modules/.ready: $(PAGE)/package-lock.json
+	npm --prefix $(PAGE) ci
+	touch $@
+
+lint: setup $(PAGE)/node_modules/.ready
+	npm --prefix $(PAGE) run --silent lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -27,6 +36,7 @@ bench: setup
 	$(BIN)/python -m bench.reads
 	$(BIN)/python -m bench.files
 	$(BIN)/python -m bench.feeds
+	$(BIN)/python -m bench.page
 
 soak: setup
 	$(BIN)/python -m bench.soak

@@ -17,7 +17,10 @@ TRADE = (
     b'{"stream":"sym%dusdt@trade","data":{"e":"trade","E":%d,"s":"SYM%dUSDT","t":%d,"p":"%.8f","q":"0.02000000",'
     b'"T":%d,"m":true,"M":true}}'
 )
-QUOTE = b'{"stream":"sym%dusdt@bookTicker","data":{"u":%d,"s":"SYM%dUSDT","b":"%.8f","B":"3.78826000","a":"%.8f","A":"1.54698000"}}'
+QUOTE = (
+    b'{"stream":"sym%dusdt@bookTicker","data":{"u":%d,"s":"SYM%dUSDT","b":"%.8f","B":"3.78826000","a":"%.8f",'
+    b'"A":"1.54698000"}}'
+)
 GARBAGE_PER_S = 100_000
 
 

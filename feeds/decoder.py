@@ -22,6 +22,7 @@ from feeds.rows import BAD_GAP, DECODER_FAILED, KEY_BYTES_MAX, NO_FORMAT, ROW, W
 from feeds.scanner import SLICE_MESSAGES, pack
 from lanes.kernel import Bytes, Int64s, Records, brief
 from lanes.limits import MESSAGE_TICKS_MAX
+from lanes.names import series_id
 from lanes.notes import Gap
 from lanes.stamps import Stamps
 from lanes.table import NO_SLOT, SeriesTable
@@ -106,7 +107,7 @@ class Decoder:
         return self._finish(whole, out.ticks[:count], out.rows[:count], index + 1, now_ns)
 
     def _decode_mixed(self, whole: Slice, formats: Formats, first: int, count: int, now_ns: int) -> Decoded:
-        """Read the messages of each format together, and put their rows back in order."""
+        """Read the messages of each format together, and put their rows back in the order of the messages."""
         numbers = self._numbers[:count]
         is_custom = np.array([callable(found.reader) for found in formats.all] + [False])[numbers]
         numbers = numbers[: int(is_custom.cumsum().searchsorted(_CUSTOM_MESSAGES)) + 1]
@@ -129,7 +130,7 @@ class Decoder:
             used, key = used + made, int(own["key_end"][own["fault"] == 0].max(initial=key))
             has_books |= isinstance(reader, Fix)
         ticks, rows, entries = ticks[:used], rows[:used], self._entries[:used]
-        if len(distinct) > 1:
+        if len(distinct) > 1 or whole.reasons:
             order = np.argsort(rows["message"], kind="stable")
             ticks, rows, entries = ticks.take(order), rows.take(order), entries.take(order)
         if (restamps := self._restamps[rows["message"] - first]).any():
@@ -166,24 +167,27 @@ class Decoder:
         source = source_of(whole.data, whole.messages[index])
         if is_sound := report.from_ns < report.to_ns:
             symbols: list[str | None] = [self._table.mapping.get(source, {}).get(raw, raw) for raw in report.symbols]
-            gaps += [Gap(report.from_ns, report.to_ns, "feed_away", source, symbol) for symbol in symbols or [None]]
+            # A report that is repeated, or that has grown, is the same gap.
+            for symbol in symbols or [None]:
+                identity = series_id(f"{source}:{symbol or ''}:{report.from_ns}")
+                gaps.append(Gap(report.from_ns, report.to_ns, "feed_away", source, symbol, id=identity))
         return is_sound
 
     def _read_custom(self, whole: Slice, function: Custom, indexes: Int64s, out: Buffers) -> int:
         """A user's function gives ticks as dicts, which the plain reader then takes as JSON."""
-        payloads, failed, total = [], [], 0
+        payloads, failed = [], []
         for at, index in enumerate(indexes.tolist()):
             try:
                 found = function(whole.payload(index))
                 ticks = (
                     [found] if isinstance(found, dict) else list(itertools.islice(found or (), MESSAGE_TICKS_MAX + 1))
                 )
-                if total + len(ticks) > MESSAGE_TICKS_MAX:
+                if whole.custom_ticks + len(ticks) > MESSAGE_TICKS_MAX:
                     raise ValueError("it gave too many ticks")
                 payloads.append(orjson.dumps(ticks, _as_json, orjson.OPT_SERIALIZE_NUMPY))
-                total += len(ticks)
+                whole.custom_ticks += len(ticks)
             except Exception as error:
-                whole.reasons[index] = f"the decoder raised {type(error).__name__}: {error}".replace("\0", "")[:300]
+                whole.reasons[index] = f"the decoder raised {type(error).__name__}: {str(error)[:300]!a}"
                 payloads.append(b"[]")
                 failed.append(at)
         subjects = [b"ticks." + source_of(whole.data, whole.messages[index]).encode() for index in indexes.tolist()]

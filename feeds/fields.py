@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from feeds.numbers import NUMBER_BYTES_MAX, Decimal, is_exact, nearest_float, read_decimal, scaled
+from feeds.numbers import NUMBER_BYTES_MAX, Decimal, is_exact, nearest_float, read_decimal, scaled, spell
 from feeds.rows import BAD_SEQ, BAD_SIDE, NOT_NUMBER, NOT_TEXT, SEQ, SIDE, TIME
 from feeds.times import epoch_ns, text_ns
 from lanes.kernel import Bytes, constant, inline, step
@@ -72,7 +72,10 @@ def set_scaled(tick: Any, field: int, text: Bytes, start: int, end: int, scale: 
     digits, power, negative, inexact, after = read_decimal(text, start, end)
     if after != end or start == end or end - start >= NUMBER_BYTES_MAX:
         return NOT_NUMBER
-    shift = scale[0] if is_exact(digits, power + scale[0]) and is_exact(digits, power) else 0
-    value = nearest_float((digits, power + shift, negative, inexact, after), text, start, scratch)
-    tick["values"][field] = value * scale[1] * (1.0 if shift == scale[0] else 10.0 ** scale[0])
+    number = digits, power + scale[0], negative, inexact, after
+    if scale[0] and not is_exact(digits, power + scale[0]):
+        # The slow way reads text, so the number is spelled with its new power of ten.
+        text, start = scratch[NUMBER_BYTES_MAX:], 0
+        number = digits, power + scale[0], negative, inexact, spell(number, text)
+    tick["values"][field] = nearest_float(number, text, start, scratch) * scale[1]
     return 0

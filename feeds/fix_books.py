@@ -6,7 +6,7 @@ import numpy as np
 
 from lanes.kernel import Bools, Records, inline, kernel, step
 from lanes.table import NO_SLOT
-from lanes.tick import BID, BID_SIZE, PRICE, SIZE, Ticks
+from lanes.tick import BID, BID_SIZE, NEVER, PRICE, SIZE, Ticks
 
 # What an entry is about. One that is EITHER has only its id to say on which side it lies.
 OTHER, BOOK_BID, BOOK_ASK, EITHER, CLEAR, TRADE = range(-1, 5)
@@ -18,7 +18,7 @@ ENTRY = np.dtype(
     [*[(name, "i8") for name in ("kind", "action", "level", "is_snapshot", "message", "stated")], ("id", "u8")]
 )
 
-DEPTH = 32
+DEPTH, _TRADES = 32, 16
 # A level whose price is NaN is one that the feed has not told us of. `shown` is the quote as last given.
 _BOOK = np.dtype(
     [
@@ -26,8 +26,8 @@ _BOOK = np.dtype(
         ("ids", "u8", (2, DEPTH)),
         *[(name, "i8", 2) for name in ("counts", "known", "has_shown", "by_level")],
         ("shown", "f8", (2, 2)),
-        ("trade", "f8", 2),
-        *[(name, "i8") for name in ("trade_time", "has_traded", "message", "last_row", "emptied")],
+        ("trades", "f8", (_TRADES, 3)),
+        *[(name, "i8") for name in ("trade_time", "has_traded", "traded_in", "trade_place", "message", "emptied")],
     ]
 )
 
@@ -123,12 +123,15 @@ def _quote(book: Any, tick: Any) -> bool:
 
 
 @inline
-def _is_new_trade(book: Any, entry: Any, price: float, size: float) -> bool:
-    """Each snapshot repeats the last trade."""
-    is_same = book["has_traded"] and price == book["trade"][0] and _same(size, book["trade"][1])
-    is_same = is_same and entry["stated"] <= book["trade_time"]
-    book["trade"][0], book["trade"][1], book["has_traded"] = price, size, 1
-    return not (entry["is_snapshot"] and is_same)
+def _is_new_trade(book: Any, entry: Any, message: int, price: float, size: float) -> bool:
+    """Each snapshot repeats the last trades, so each is held against the one in its place in the last."""
+    is_next = entry["is_snapshot"] and book["traded_in"] == message
+    book["trade_place"], book["traded_in"] = min(book["trade_place"] + 1, _TRADES - 1) if is_next else 0, message
+    last = book["trades"][book["trade_place"]]
+    is_same = last[2] and price == last[0] and _same(size, last[1]) and entry["stated"] <= book["trade_time"]
+    is_older = book["has_traded"] and NEVER < entry["stated"] < book["trade_time"]
+    last[0], last[1], last[2], book["has_traded"] = price, size, 1, 1
+    return not (entry["is_snapshot"] and (is_same or is_older))
 
 
 @kernel
@@ -147,8 +150,10 @@ def _update(ticks: Ticks, entries: Records, books: Records, base: int, kept: Boo
             continue
         book, price, size = books[tick["slot"]], tick["values"][PRICE], tick["values"][SIZE]
         if entry["kind"] == TRADE:
-            kept[i] = _is_new_trade(book, entry, price, size)
-            book["trade_time"] = tick["time"] if kept[i] else book["trade_time"]
+            # A trade with no time of its own is still no newer than its message.
+            stated = entry["stated"] if entry["stated"] != NEVER or entry["is_snapshot"] else tick["time"]
+            kept[i] = _is_new_trade(book, entry, base + entry["message"], price, size)
+            book["trade_time"] = max(stated, book["trade_time"])
             continue
         if entry["kind"] == CLEAR or (entry["is_snapshot"] and book["emptied"] != base + entry["message"]):
             book["counts"][0], book["counts"][1], book["emptied"] = 0, 0, base + entry["message"]

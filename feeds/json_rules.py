@@ -9,9 +9,11 @@ import numpy as np
 from feeds.fields import Scale, scale_of, set_scaled, set_text
 from feeds.json_paths import EACH, Path, compile_paths, new_stack, parse_path, pick
 from feeds.json_ticks import source_span
+from feeds.numbers import NUMBER_BYTES_MAX
 from feeds.rows import (
     BAD_SIDE,
     FIELD_COUNT,
+    LONG_VALUE,
     NO_OFFSET,
     NO_RULE,
     NO_TIME,
@@ -94,6 +96,9 @@ def _set_fields(
         start, end = _cell(cells, item, rule["cells"][field], rule["in_item"][field])
         if start == end or field in (SYMBOL, POINT):
             fault = NO_TIME * (field == TIME and rule["cells"][field] >= 0)
+        elif end - start >= NUMBER_BYTES_MAX:
+            # All the items of a list may share this value, so it is not even scanned.
+            fault = LONG_VALUE
         elif field == SIDE and rule["sides"][1] > rule["sides"][0]:
             fault = _set_side(tick, rule, words, texts, text, start, end)
         elif field == TIME and rule["pattern"][1] > rule["pattern"][0]:
@@ -117,7 +122,7 @@ def _symbol(rule: Any, texts: Bytes, cells: Int32s, item: int, text: Bytes) -> t
     if rule["cells"][SYMBOL] < 0:
         return texts, (np.int64(rule["symbol"][0]), np.int64(rule["symbol"][1]))  # type: ignore[return-value]
     start, end = _cell(cells, item, rule["cells"][SYMBOL], rule["in_item"][SYMBOL])
-    for at in range(start, end if rule["after"] else start):
+    for at in range(start, min(end, start + NUMBER_BYTES_MAX) if rule["after"] else start):
         if text[at] == rule["after"]:
             return text, (at + 1, end)
     return text, (start, end)

@@ -29,7 +29,7 @@ log = logging.getLogger("ticklane")
 _MESSAGES_AT_ONCE = 4_096
 # The client returns a batch when it is full or this time is up.
 _BUSY_S, _IDLE_S = 0.005, 0.2
-_COMMIT_S = 2
+_COMMIT_S, _RETRY_S = 2, 10
 _DEFAULTS = {"fetch.queue.backoff.ms": 10, "fetch.wait.max.ms": 100, "session.timeout.ms": 10_000}
 # These carry the guarantee, so the settings cannot change them.
 _FIXED = {"enable.auto.commit": False, "auto.offset.reset": "error", "enable.partition.eof": True}
@@ -51,6 +51,7 @@ class _Partition:
     next_offset: int = 0
     time_ns: int = 0
     is_behind: bool = False
+    retry: float = 0
 
 
 def check(chosen: Kafka) -> None:
@@ -96,7 +97,7 @@ class KafkaSource:
                 # While the store is behind, the group is told that we are alive, and nothing is fetched.
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._pacer.until(self._pacer.has_room), 1)
-                found = await loop.run_in_executor(thread, self._fetch, self._pacer.has_room())
+                found = await loop.run_in_executor(thread, self._fetch, self._pacer.has_room(), self._pacer.is_idle)
                 for place, data, messages, numbers, times_ns in found:
                     first = 0
                     while first < len(messages) and not self._pacer.is_paused:
@@ -128,32 +129,47 @@ class KafkaSource:
 
     def _place(self, topic: str, number: int, own: _Partition) -> None:
         """Take a partition over, and find where the store has it."""
-        low, high = self._consumer.get_watermark_offsets(self._kafka.TopicPartition(topic, number), 2) or (-1, -1)
-        name = f"kafka {self._source} {topic} {number}"
-        for anew in (False, True):
-            if high < 0 or not (taken := self._leases.take(name, anew=anew)):
-                self.problem = "waiting for the store" if high >= 0 else "the broker does not answer"
+        name, partition = f"kafka {self._source} {topic} {number}", self._kafka.TopicPartition(topic, number)
+        if not (taken := self._leases.take(name, anew=False)):
+            self.problem = "waiting for the store"
+            return
+        # Only now that no other reader can add to the store is it held against what Kafka has.
+        low, high = self._consumer.get_watermark_offsets(partition, 2)
+        lease, known_as, positions, own.time_ns = taken
+        cursors = Cursors(positions, f"{known_as} ")
+        own.next_offset = max(last_whole(cursors), low)
+        if cursors.furthest and not low <= last_whole(cursors) <= high:
+            log.error("Kafka no longer has offset %d of %s/%d, so ticks are lost", last_whole(cursors), topic, number)
+            from_ns = max(own.time_ns - self._engine.table.policy.max_age_ns, 0)
+            self._engine.notes.add_gap(Gap(from_ns, time.time_ns(), "kafka_lost", self._source))
+        if own.next_offset > high:
+            # The log was cut or made anew. What it has from before our newest tick is stored already.
+            partition.offset = own.time_ns // MS + 1
+            first = self._consumer.offsets_for_times([partition], 2)[0].offset
+            if not (taken := self._leases.take(name, anew=True)):
                 return
-            lease, known_as, positions, newest_ns = taken
-            cursors = Cursors(positions, f"{known_as} ")
-            if cursors.furthest and not low <= last_whole(cursors) <= high:
-                log.error(
-                    "Kafka no longer has offset %d of %s/%d, so ticks are lost", last_whole(cursors), topic, number
-                )
-                from_ns = max(newest_ns - self._engine.table.policy.max_age_ns, 0)
-                self._engine.notes.add_gap(Gap(from_ns, time.time_ns(), "kafka_lost", self._source))
-            if last_whole(cursors) <= high:
-                break
-        own.next_offset, own.time_ns, self.problem = max(last_whole(cursors), low), newest_ns, None
+            lease, known_as, cursors, own.next_offset = taken[0], taken[1], Cursors({}), first if first >= 0 else high
         stored, own.is_behind = [own.next_offset for _ in self._engine.lanes], own.next_offset < high
         own.place = Place(known_as, cursors, stored, lambda n: f"{topic}/{number}:{n - 1}", lease)
-        self._has_moved = True
+        self._has_moved, self.problem = True, None
 
-    def _fetch(self, has_room: bool) -> list[tuple[Place, Bytes, Records, Int64s, Int64s]]:
-        try:
-            for (topic, number), own in self._partitions.items():
-                if not own.place:
+    def _place_all(self, is_idle: bool) -> None:
+        """Our own batches are stored first, since the decoders' state has already moved past them."""
+        for (topic, number), own in self._partitions.items():
+            if own.place and own.place.lease and own.place.lease.lost.is_set():
+                own.place = None
+            if not own.place and is_idle and time.monotonic() > own.retry:
+                try:
                     self._place(topic, number, own)
+                except self._kafka.KafkaException as error:
+                    self._on_error(error.args[0])
+                own.retry = time.monotonic() + (1 if self.problem == "waiting for the store" else _RETRY_S)
+
+    def _fetch(self, has_room: bool, is_idle: bool) -> list[tuple[Place, Bytes, Records, Int64s, Int64s]]:
+        try:
+            self._place_all(is_idle)
+            # Nothing is fetched while a partition waits for the writers to finish.
+            has_room &= is_idle or all(own.place or time.monotonic() < own.retry for own in self._partitions.values())
             self._steer(has_room)
             found = self._consumer.consume(1, _IDLE_S) if not self._is_busy else []
             found += self._consumer.consume(_MESSAGES_AT_ONCE, _BUSY_S if self._is_busy else 0)
@@ -211,7 +227,7 @@ class KafkaSource:
                 )
                 times_ns[times_ns <= 0] = time.time_ns()
                 payloads = [b"[]" if (value := message.value()) is None else value for message in messages]
-                heads = [_head(headers) if (headers := message.headers()) else b"" for message in messages]
+                heads = list(map(_head, messages))
                 packed = pack([f"kafka.{self._source}".encode()], payloads, heads)
                 batches.append((own.place, *packed, numbers, times_ns))
                 own.next_offset, own.time_ns, own.is_behind, self.problem = (
@@ -227,7 +243,9 @@ class KafkaSource:
         return batches
 
 
-def _head(headers: list[tuple[str, bytes | None]]) -> bytes:
-    return b"".join(
-        b"\n%s: %s\r\n" % (FORMAT.encode(), value or b"") for key, value in headers if key.lower() == FORMAT.lower()
-    )
+def _head(message: Any) -> bytes:
+    try:
+        found = [value for key, value in message.headers() or () if key.lower() == FORMAT.lower()]
+    except UnicodeError, SystemError:
+        return b""
+    return b"\n%s: %s\r\n" % (FORMAT.encode(), found[0] or b"") if found else b""

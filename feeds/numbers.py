@@ -103,6 +103,18 @@ def nearest_float(number: Decimal, text: Bytes, start: int, scratch: Bytes) -> f
     return _strtod(scratch.ctypes.data, 0)  # type: ignore[no-any-return]
 
 
+@step
+def spell(number: Decimal, out: Bytes) -> int:
+    """Write a number as ±digits e ±power, and give its length."""
+    digits, power, negative, _, _ = number
+    out[0], out[21], out[22] = _MINUS if negative else _PLUS, _E, _MINUS if power < 0 else _PLUS
+    for i in range(20):
+        out[20 - i] = _ZERO + np.int64(digits // _WHOLE_POWERS[i] % np.uint64(10))
+    for i in range(7):
+        out[29 - i] = _ZERO + abs(power) // 10**i % 10
+    return 30
+
+
 @inline
 def is_under(digits: Any, power: int, exponent: int) -> bool:
     """Tell whether digits × 10**power is less than 10**exponent."""

@@ -137,11 +137,18 @@ class Outbox:
             return
         for message in messages:
             message.headers.setdefault("Nats-Msg-Id", next(self._ids))
-        subjects = [f"durable.{self._source}", *[stream.raw_subject(self._source)] * self._keeps_raw]
-        sends = [jetstream.publish(to, data, headers=dict(headers)) for data, headers, _ in messages for to in subjects]
-        for outcome in await asyncio.gather(*sends, return_exceptions=True):
-            if isinstance(outcome, BaseException):
-                raise outcome
+        outcomes = await asyncio.gather(*(self._publish(jetstream, one) for one in messages), return_exceptions=True)
+        taken = [one for one, outcome in zip(messages, outcomes, strict=True) if not outcome]
+        if errors := [outcome for outcome in outcomes if outcome]:
+            # The stream forgets a message's id after two minutes, so what it has taken is never sent again.
+            messages[:] = list(itertools.compress(messages, outcomes))
+        for data, headers, _ in taken if self._keeps_raw else ():
+            await link.publish(stream.raw_subject(self._source), data, headers=headers)
+        if errors:
+            raise errors[0]
+
+    async def _publish(self, jetstream: JetStreamContext, message: _Message) -> None:
+        await jetstream.publish(f"durable.{self._source}", message.data, headers=dict(message.headers))
 
     async def drain(self, seconds: float) -> None:
         with contextlib.suppress(*LINK_ERRORS):

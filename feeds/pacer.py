@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from feeds.rejecting import PLACE_BITS
 from lanes.engine import Engine
 from lanes.kernel import Bools, Int64s
 from lanes.lane import Batch, Lease
+from lanes.notes import Gap
 from lanes.tick import Reject, Ticks
 from lanes.units import SECOND
 
@@ -23,6 +25,7 @@ _WHOLE_MESSAGE = (1 << PLACE_BITS) - 1
 # Reading pauses while this much waits for the writers. It keeps each of them a full batch ahead.
 _WAITING_TICKS_PER_LANE = 250_000
 _WAITING_BYTES_MAX = 64 << 20
+_SLICE_REJECTS_MAX = 10_000
 _WAITING_SLICES_PER_LANE = 2_000
 
 
@@ -83,9 +86,8 @@ class Pacer:
         if len(ticks) and positions[0] <= place.cursors.furthest:
             new = place.cursors.unstored(engine.table.slots["id"][ticks["slot"]], positions)
             ticks, positions = ticks.compress(new), positions[new]
-        for gap in decoded.gaps:
-            engine.notes.add_gap(gap)
-        rejects = self._new_rejects(place, decoded, numbers)
+        rejects, gaps = self._new_rejects(place, decoded, numbers)
+        engine.notes.know(gaps := [*gaps, *decoded.gaps])
         *shares, unstored = engine.split(ticks)
         if len(unstored):
             self._live.offer(ticks.take(unstored), positions[unstored] >> PLACE_BITS, time.time_ns())
@@ -107,26 +109,28 @@ class Pacer:
                     positions=positions[rows],
                     end=last << PLACE_BITS | _WHOLE_MESSAGE,
                     rejects=own_rejects,
+                    gaps=[] if lane.number else gaps,
                     done=functools.partial(from_writer, stored),
                     lease=place.lease,
                 )
             )
             lane.has_work.set()
 
-    def _new_rejects(self, place: Place, decoded: Decoded, numbers: Int64s) -> list[Reject]:
-        """Rejects are stored by the lane that owns identity 0."""
-        rejects = []
+    def _new_rejects(self, place: Place, decoded: Decoded, numbers: Int64s) -> tuple[list[Reject], list[Gap]]:
+        """Rejects are stored by the lane that owns identity 0. Those past a slice's limit are a gap."""
+        rejects, gaps = list[Reject](), list[Gap]()
         for group in decoded.rejected:
             new = place.cursors.unstored(np.zeros_like(group.places), _positions(numbers, group.places))
-            wanted = set(group.places[new].tolist())
-            rejects += [
-                reject._replace(position=place.describe(int(numbers[at >> PLACE_BITS])))
-                for at, reject in group.make()
-                if at in wanted
-            ]
-            self._engine.tally.receive(len(wanted), "rejected")
-            self._engine.count_reject(group.source, group.reason, len(wanted))
-        return rejects
+            count, wanted = int(new.sum()), None if new.all() else set(group.places[new].tolist())
+            self._engine.tally.receive(count, "rejected")
+            self._engine.count_reject(group.source, group.reason, count)
+            made = ((at, reject) for at, reject in group.make() if wanted is None or at in wanted)
+            for at, reject in itertools.islice(made, max(_SLICE_REJECTS_MAX - len(rejects), 0)):
+                rejects.append(reject._replace(position=place.describe(int(numbers[at >> PLACE_BITS]))))
+                count -= reject.ticks
+            if count > 0:
+                gaps.append(Gap(now_ns := time.time_ns(), now_ns + count, "rejects_full", group.source, None, count))
+        return rejects, gaps
 
     def _on_stored(
         self,

@@ -97,7 +97,7 @@ class Receiver:
                     group.source, (reject for _, reject in group.make()), len(group.places), now_ns
                 )
             for gap in decoded.gaps:
-                engine.notes.add_gap(gap)
+                engine.notes.add_gap(gap, exact=True)
             ticks = self._live.offer(decoded.ticks, decoded.places >> PLACE_BITS, now_ns)
             engine.tally.receive(len(decoded.ticks) - len(ticks), "duplicate")
             if engine.has_room(len(ticks)):

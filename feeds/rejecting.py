@@ -1,7 +1,6 @@
 """Sorts a slice's faulty rows into rejects. A flood of them costs Python nothing until their bytes are asked for."""
 
 import functools
-import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -21,6 +20,7 @@ from lanes.tick import Reject, Ticks
 PLACE_BITS = 20
 # Of a message past the size limit, only this much is kept.
 _OVERSIZE_KEPT_BYTES = 64 << 10
+_MADE_AT_ONCE = 1_000
 _FORMAT = re.compile(rb"(?i)\n%s: ?([\w-]{1,32})\r" % FORMAT.encode())
 
 
@@ -33,6 +33,7 @@ class Slice:
     times_ns: Int64s
     is_whole: Bools | None = None
     spell: Callable[[Records], Iterator[bytes]] | None = None
+    custom_ticks: int = 0
     reasons: dict[int, str] = field(default_factory=dict)
 
     def payload(self, index: int) -> bytes:
@@ -74,25 +75,33 @@ def _key(data: Bytes, messages: Records, rows: Records, bad: Int64s, keys: Int64
 def _make(
     whole: Slice, source: str, why: str, ticks: Ticks, rows: Records, places: Int64s, members: Int64s
 ) -> Iterator[tuple[int, Reject]]:
-    data, own = whole.data.data, rows.take(members)
-    spelled, indexes = whole.spell(own) if whole.spell else None, np.array(rows["message"])
-    columns = (own["message"], own["start"], own["end"], ticks["arrival"][members], places[members])
-    for index, found in itertools.groupby(
-        zip(*(column.tolist() for column in columns), strict=True), lambda row: row[0]
-    ):
-        *_, headers, start, end = whole.messages[index].item()
-        named = _FORMAT.search(data[headers:start]) if headers < start else None
-        format, time_ns = "ticks" if spelled else named[1].decode() if named else None, int(whole.times_ns[index])
-        if whole.is_whole is not None and whole.is_whole[index]:
-            failed, siblings = list(found), slice(*indexes.searchsorted([index, index + 1]))
-            done = rows["item"][siblings][ticks["slot"][siblings] != NO_SLOT].tolist()
-            arrival, place = failed[0][3:]
-            yield place, Reject(arrival, source, why, bytes(data[start:end]), None, format, done, time_ns, len(failed))
-            continue
-        for _, start, end, arrival, place in found:
-            end = end if end - start <= MESSAGE_BYTES_MAX else start + _OVERSIZE_KEPT_BYTES
+    data, own, indexes = whole.data.data, rows.take(members), np.array(rows["message"])
+    spelled, messages = whole.spell(own) if whole.spell else None, whole.messages.take(own["message"])
+    is_whole = np.zeros(len(own), np.bool_) if whole.is_whole is None else whole.is_whole[own["message"]]
+    starts, ends = (np.where(is_whole, messages[edge], own[edge]) for edge in ("start", "end"))
+    ends = np.where(ends - starts <= MESSAGE_BYTES_MAX, ends, starts + _OVERSIZE_KEPT_BYTES)
+    # A message that is kept whole gives one reject, which counts its failed items and lists its sound ones.
+    firsts = np.flatnonzero(~is_whole | np.append(True, np.diff(own["message"]) != 0))
+    siblings = indexes.searchsorted(own["message"]), indexes.searchsorted(own["message"], "right")
+    columns = (
+        places[members],
+        ticks["arrival"][members],
+        whole.times_ns[own["message"]],
+        messages["headers"],
+        messages["start"],
+    )
+    table = np.column_stack([*columns, starts, ends, *siblings, is_whole])[firsts]
+    for part in range(0, len(table), _MADE_AT_ONCE):
+        counts = np.diff(firsts[part:][: _MADE_AT_ONCE + 1], append=len(own)).tolist()
+        for row, count in zip(table[part:][:_MADE_AT_ONCE].tolist(), counts, strict=False):
+            place, arrival, time_ns, headers, payload, start, end, first, after, is_kept_whole = row
+            named = _FORMAT.search(data[headers:payload]) if headers < payload else None
+            format = "ticks" if spelled else named[1].decode() if named else None
+            done = None
+            if is_kept_whole and after - first > count:
+                done = rows["item"][first:after][ticks["slot"][first:after] != NO_SLOT].tolist()
             body = next(spelled) if spelled else bytes(data[start:end])
-            yield place, Reject(arrival, source, why, body, None, format, None, time_ns)
+            yield place, Reject(arrival, source, why, body, None, format, done, time_ns, count)
 
 
 def group_rejects(

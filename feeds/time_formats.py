@@ -21,6 +21,7 @@ _YEAR, _SHORT_YEAR, _MONTH, _MONTH_NAME, _DAY, _HOUR, _HOUR_12, _MINUTE, _SECOND
 _A, _M, _P, _T, _Z = b"amptz"
 _LOWER_CASE = 0x20
 _MONTHS, _UTC_NAMES = constant(b"janfebmaraprmayjunjulaugsepoctnovdec"), constant(b"utcgmt")
+_TEXT_BYTES_MAX = 80
 _EPOCH = datetime(1970, 1, 1)  # noqa: DTZ001
 # Zones have changed their offset on a quarter hour since 1979.
 _STEP_NS = 15 * MINUTE
@@ -115,6 +116,8 @@ def _offset(text: Bytes, at: int, end: int) -> tuple[int, int]:
 def pattern_ns(pattern: Bytes, text: Bytes, at: int, end: int, by_wall: bool) -> tuple[int, int, int]:
     """Give a time, what the text has said, and a fault. With no offset, or `by_wall`, it is read as if in UTC."""
     year = month = day = hour = minute = second = fraction_ns = said = place = 0
+    if end - at > _TEXT_BYTES_MAX:
+        return 0, 0, BAD_FORMAT
     while place < len(pattern):
         code, place = pattern[place], place + 1
         if code != _PERCENT:

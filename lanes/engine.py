@@ -19,6 +19,7 @@ from lanes.sources import Sources
 from lanes.table import STORE_NONE, SeriesTable
 from lanes.tally import Tally, total
 from lanes.tick import LATEST, NEVER, Ticks
+from lanes.trend import Trend
 from lanes.window import Window
 
 log = logging.getLogger("ticklane")
@@ -66,6 +67,7 @@ class Engine:
         self.sources = Sources(self.table, self.notes, self.conflator.gated)
         self.window = Window(self.table, budget_bytes=window_bytes)
         self.minutes = Minutes(series_max)
+        self.trend = Trend()
         self.backfills = Backfills(series_max)
         # When a reader last asked for data.
         self.read_ns = 0
@@ -171,8 +173,11 @@ class Engine:
         """Do what is due once a second."""
         self.sources.review(now_ns)
         self._skips.expire(now_ns)
+        ages_ns, lags_ns = zip(*(lane.meter.turn() for lane in self.lanes), strict=True)
+        self.trend.add(
+            now_ns, self.counts(), max(ages_ns), max(*lags_ns, *(lane.waited_ns(now_ns) for lane in self.lanes))
+        )
         for lane in self.lanes:
-            lane.meter.turn()
             lane.review(now_ns)
 
     def counts(self) -> dict[str, int]:

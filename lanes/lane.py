@@ -2,13 +2,14 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from lanes.backfills import LoadQueue
 from lanes.kernel import Bools, Int64s
 from lanes.meter import Meter
+from lanes.notes import Gap
 from lanes.ring import Ring
 from lanes.tally import Tally
 from lanes.tick import Reject, Ticks
@@ -24,10 +25,11 @@ _SHEDDING_NS = 5 * SECOND
 
 
 class Lease(NamedTuple):
-    """The right to store an input's batches, until someone else takes it."""
+    """The right to store an input's batches, until someone else takes it. A writer that finds so sets `lost`."""
 
     name: str
     token: int
+    lost: threading.Event
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -44,6 +46,7 @@ class Batch:
     end: int
     rejects: list[Reject] = field(default_factory=list)
     done: Callable[[Bools], None] = lambda stored: None
+    gaps: Sequence[Gap] = ()
     checked: bool = False
     lease: Lease | None = None
 

@@ -197,3 +197,12 @@ class Intake(Protocol):
 
     def replay(self, source: str | None, reason: str | None, after: int, until: int) -> Replayed | None:
         """Replay some of the rejects that arrived in a span. None means that there are none."""
+
+
+def replay_all(intake: Intake, source: str | None, reason: str | None) -> dict[str, int]:
+    """Replay the rejects that there are now, on an intake that is claimed. Give the counts."""
+    counts, after = dict.fromkeys(Replayed.__struct_fields__[1:], 0), 0
+    until = max((group.last for group in intake.reject_groups(source, reason)), default=0)
+    while done := intake.replay(source, reason, after, until):
+        counts, after = {name: count + getattr(done, name) for name, count in counts.items()}, done.until
+    return counts

@@ -34,9 +34,11 @@ class Meter:
     def published(self, age_ns: int) -> None:
         self._now.live_age_ns = max(self._now.live_age_ns, age_ns)
 
-    def turn(self) -> None:
-        self._past.append(self._now)
+    def turn(self) -> tuple[int, int]:
+        """Give the worst live age and store lag of the second that ends."""
+        self._past.append(ended := self._now)
         self._now = _Period()
+        return ended.live_age_ns, ended.store_lag_ns
 
     def read(self, waited_ns: int) -> dict[str, float]:
         """Give means of the batches and the worst ages, over the last five seconds."""

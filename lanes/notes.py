@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from lanes.limits import SOURCES_MAX
 from lanes.tick import LATEST, NEVER, Reject
 from lanes.units import SECOND
 
@@ -14,6 +15,8 @@ from lanes.units import SECOND
 GAPS_MAX = 10_000
 # Rejects that wait in memory take at most this much, and each about this much beside its body.
 REJECT_BYTES_MAX, _REJECT_BYTES = 64 << 20, 500
+# Keeping a reject costs far more than storing a tick, so a flood of them is kept only at this rate.
+_REJECTS_BURST, _REJECTS_PER_S = 50_000, 2_000
 EVENTS_MAX = 1_000
 # Losses this close together are one gap.
 _JOIN_NS = SECOND
@@ -83,6 +86,7 @@ class Notes:
         self._forgotten_ns = NEVER
         self._rejects: deque[Reject] = deque()
         self._reject_bytes = Counter[str]()
+        self._allowances: dict[str, tuple[float, int]] = {}
         self.events: deque[Event] = deque(maxlen=EVENTS_MAX)
 
     def add_gap(self, gap: Gap, *, exact: bool = False) -> None:
@@ -142,27 +146,41 @@ class Notes:
         """Keep the rejects of `count` ticks while a source has under half of the room. The rest are a gap."""
         with self._lock:
             found, sizes = iter(rejects), self._reject_bytes
-            others = sizes.total() - sizes[source]
-            while count and others + 2 * sizes[source] < REJECT_BYTES_MAX and (reject := next(found, None)):
+            others, (allowed, then_ns) = (
+                sizes.total() - sizes[source],
+                self._allowances.pop(source, (_REJECTS_BURST, now_ns)),
+            )
+            allowed = min(allowed + max(now_ns - then_ns, 0) * _REJECTS_PER_S / SECOND, _REJECTS_BURST)
+            while (
+                count
+                and allowed >= 1
+                and others + 2 * sizes[source] < REJECT_BYTES_MAX
+                and (reject := next(found, None))
+            ):
+                allowed -= 1
                 self._rejects.append(reject)
                 sizes[source] += len(reject.body) + _REJECT_BYTES
                 count -= reject.ticks
+            self._allowances[source] = allowed, now_ns
+            if len(self._allowances) > SOURCES_MAX:
+                del self._allowances[next(iter(self._allowances))]
             if count > 0:
                 self.add_gap(Gap(now_ns, now_ns + count, "rejects_full", source, None, count))
 
     def rejects(self) -> list[Reject]:
-        with self._lock:
-            return list(self._rejects)
+        return list(self._rejects.copy())
 
     def written(self, gaps: list[Gap], rejects: list[Reject], events: list[Event]) -> None:
         """Forget what has been written, except for a gap that has grown since."""
+        # The receive thread needs the lock, so the long part is done without it.
+        freed = Counter[str]()
+        for reject in rejects:
+            freed[reject.source] += len(self._rejects.popleft().body) + _REJECT_BYTES
         with self._lock:
             for gap in gaps:
                 if self._unwritten.get(gap.id) is gap:
                     del self._unwritten[gap.id]
-            for reject in rejects:
-                self._reject_bytes[reject.source] -= len(self._rejects.popleft().body) + _REJECT_BYTES
-            self._reject_bytes = +self._reject_bytes
+            self._reject_bytes -= freed
             for event in events:
                 if self.events and self.events[0] is event:
                     self.events.popleft()

@@ -10,6 +10,7 @@ from lanes.bars import Bars
 from lanes.candle import Candles
 from lanes.grid import Grid
 from lanes.kernel import Bools, Int64s, Records
+from lanes.loading import Entry, RejectGroup
 from lanes.newest import ASK_SIDE, BID_SIDE, TRADE, having
 from lanes.notes import Fill, Gap
 from lanes.tick import NEVER, Ticks
@@ -69,6 +70,15 @@ class Archive(Protocol):
     def find(self, pattern: str, most: int, *, exact: bool = False) -> list[Listed]:
         """List the series that match, by name."""
 
+    def search(self, pattern: str, text: str, most: int) -> list[Listed]:
+        """List the best of the series that match and have some text in their name or description, in any case."""
+
+    def newest_gaps(self, from_ns: int, to_ns: int, most: int) -> list[Gap]: ...
+
+    def files(self, source: str | None, most: int) -> list[Entry]: ...
+
+    def rejects(self, source: str | None, reason: str | None) -> list[RejectGroup]: ...
+
     def parts(self, heads: Int64s) -> dict[int, int]:
         """Give each stored slot of some series the parts that it has had."""
 
@@ -89,7 +99,7 @@ class Archive(Protocol):
 
     def minutes(self, slots: Int64s, starts: Int64s) -> Candles: ...
 
-    def bars(self, slot: int, kind: int, grid: Grid, from_ns: int, to_ns: int) -> Bars:
+    def bars(self, slot: int, kind: int, grid: Grid, from_ns: int, to_ns: int, *, has_imported: bool) -> Bars:
         """Give stored bars of a span in order, each as long as it can be within one of the grid's candles."""
 
     def gaps(self, series: str, from_ns: int, to_ns: int) -> list[Gap]: ...

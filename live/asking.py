@@ -8,9 +8,11 @@ import msgspec
 import orjson
 from msgspec import Meta, Struct, field
 
+from lanes.trend import SECONDS_MAX
+
 HISTORY_ROWS, HISTORY_ROWS_MAX = 25_000, 250_000
 CANDLES, CANDLES_MAX = 25_000, 250_000
-LISTED_MAX = 1_000_000
+LISTED_MAX, FOUND_MAX = 1_000_000, 1_000
 # How many series one pattern may match, for newest values and for candles.
 MATCHES_MAX, CANDLE_MATCHES_MAX = 100_000, 5_000
 
@@ -39,6 +41,8 @@ type Length = Annotated[str, _SHORT_TEXT, Meta(description="The length of a cand
 type Zone = Annotated[str, _SHORT_TEXT, Meta(description="A time zone whose days replace the session of the class")]
 type Cursor = Annotated[str, _SHORT_TEXT, Meta(description="The `next` of the page before")]
 type Time = Annotated[str | int | float, Meta(description="An epoch time, or ISO 8601 with an offset")]
+type Text = Annotated[str, _SHORT_TEXT, Meta(description="Text to look for")]
+type Few = Annotated[int, Meta(ge=1, le=FOUND_MAX)]
 type Of = Literal["trade", "mid", "bid", "ask"]
 
 
@@ -47,13 +51,17 @@ class Asked(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Status(Asked, frozen=True, kw_only=True):
-    """The counts of ticks, and the state of each lane and source."""
+    """The counts of ticks, and the state of each lane and source. `trend` adds so many of the last seconds."""
+
+    trend: Annotated[int, Meta(ge=0, le=SECONDS_MAX)] = 0
 
 
 class Series(Asked, frozen=True, kw_only=True):
-    """The catalogue."""
+    """The catalogue, by name. With `search` or `limit`, the best few."""
 
     match: Match = "*"
+    search: Text | None = None
+    limit: Few | None = None
 
 
 class Last(Asked, frozen=True, kw_only=True):
@@ -105,6 +113,33 @@ class Movers(Asked, frozen=True, kw_only=True):
     limit: Annotated[int, Meta(ge=1, le=CANDLE_MATCHES_MAX)] = 20
 
 
+class Gaps(Span, frozen=True, kw_only=True):
+    """The newest gaps in a span, of one series or of all."""
+
+    series: SeriesName | None = None
+    limit: Few = FOUND_MAX
+
+
+class Files(Asked, frozen=True, kw_only=True):
+    """The files that have been loaded or are being watched: first those that are not finished, then the newest."""
+
+    source: Text | None = None
+    limit: Few = FOUND_MAX
+
+
+class Replay(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Read rejects again, and store those that can now be read."""
+
+    source: Text | None = None
+    reason: Text | None = None
+
+
+class Rejects(Files, frozen=True, kw_only=True):
+    """The largest groups of rejects, by source and reason, each with the start of its newest."""
+
+    reason: Text | None = None
+
+
 class Delete(Span, frozen=True, kw_only=True):
     """Remove a span's ticks, and mend the candles."""
 
@@ -112,7 +147,7 @@ class Delete(Span, frozen=True, kw_only=True):
 
 
 READS: dict[str, type[Asked]] = {
-    kind.__name__.lower(): kind for kind in (Series, Last, History, Asof, Candles, Movers, Status)
+    kind.__name__.lower(): kind for kind in (Series, Last, History, Asof, Candles, Movers, Gaps, Files, Rejects, Status)
 }
 
 

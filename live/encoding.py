@@ -13,7 +13,9 @@ from live.asking import bad
 
 MEDIA_TYPES = {"json": "application/json", "arrow": "application/vnd.apache.arrow.stream", "csv": "text/csv"}
 _TEXTS = dict.fromkeys(("series", "point", "side", "class", "subject", "description"), pa.string())
+_TEXTS |= dict.fromkeys(("source", "symbol", "reason", "path", "state", "example", "position"), pa.string())
 _INTEGERS = dict.fromkeys(("time", "trade_time", "quote_time", "seq", "first_seen", "last_seen"), pa.int64())
+_INTEGERS |= dict.fromkeys(("from", "to", "count", "first", "last", "rows", "stored", "passed", "rejected"), pa.int64())
 _FLAGS = dict.fromkeys(("month_high", "month_low", "year_high", "year_low"), pa.bool_())
 _NEWEST = ("series", "point", "time", *VALUES, "side", "seq", "trade_time", "quote_time")
 _MOVES = ("series", "time", "price", "previous_close", "change", "change_percent", "high", "low", "volume", "value")
@@ -23,6 +25,9 @@ _ROWS = {
     "asof": _NEWEST,
 }
 _ROWS["movers"] = (*_MOVES, *_FLAGS)
+_ROWS["gaps"] = ("from", "to", "source", "symbol", "reason", "count")
+_ROWS["files"] = ("source", "path", "state", "rows", "stored", "passed", "rejected", "reason")
+_ROWS["rejects"] = ("source", "reason", "count", "first", "last", "position", "example")
 # Proxies refuse long headers. Past this many gaps, a CSV reply names one that covers them all.
 _HEADER_GAPS_MAX = 20
 
@@ -62,7 +67,7 @@ def _columns(reply: dict[str, Any]) -> Any:
 
 def _table(name: str, reply: dict[str, Any]) -> tuple[Any, list[Any]]:
     """Flatten a reply to one table, and give its gaps."""
-    items = found if isinstance(found := reply.get(name if name == "movers" else "series"), list) else [reply]
+    items = found if isinstance(found := reply.get(name, reply.get("series")), list) else [reply]
     if name not in _ROWS:
         gaps = list({tuple(gap.values()): gap for item in items for gap in item["gaps"]}.values())
         return pa.concat_tables(map(_columns, items)) if items else pa.table(

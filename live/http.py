@@ -10,8 +10,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from lanes import fields
 from lanes.tables import arrow_bytes
-from live import openapi
-from live.asking import READS, ReadError
+from live import openapi, static
+from live.asking import READS, ReadError, Replay, convert
 from live.encoding import MEDIA_TYPES, to_json
 from live.loading import Loading
 from live.metrics import exposition
@@ -104,6 +104,10 @@ def application(
         check_may_change(request)
         return await loading.serve(request)
 
+    async def replay(request: web.Request) -> web.Response:
+        check_may_change(request)
+        return _json(await loading.replay(convert(_parameters(request), Replay)))
+
     async def delete(request: web.Request) -> web.Response:
         check_may_change(request)
         return _json(await reads.delete(_parameters(request)))
@@ -117,18 +121,20 @@ def application(
             return _json({"s": "error", "errmsg": "unknown_symbol" if error.status == 404 else str(error)})
 
     app = web.Application(middlewares=[guard])
-    gets = {
+    gets: dict[str, Handler] = {
         "/healthz": healthz,
         "/metrics": metrics,
         "/openapi.json": describe,
         "/ws": sockets.serve,
         "/api/load": load,
     }
+    gets |= dict.fromkeys(static.FILES, static.serve)
     gets |= dict.fromkeys(("/schema/tick.json", "/schema/tick.arrow"), tick_schema)
     gets |= {f"/api/{name}": read for name in READS} | {f"/udf/{name}": datafeed for name in openapi.UDF}
     app.add_routes(
         [
             *(web.get(path, handler, allow_head=False) for path, handler in gets.items()),
+            web.post("/api/rejects/replay", replay),
             web.delete("/api/history", delete),
         ]
     )

@@ -1,6 +1,7 @@
 """`/api/load`: an intake's methods over a WebSocket, for `ticklane load`. Both ends are of one version."""
 
 import asyncio
+import contextlib
 import functools
 import types
 import typing
@@ -11,10 +12,13 @@ from typing import Any, Protocol
 import msgspec
 from aiohttp import WSMsgType, web
 
-from lanes.loading import Intake, IntakeError, IntakeLostError
+from lanes.loading import Intake, IntakeError, IntakeLostError, replay_all
+from live import asking
+from live.asking import ReadError
 
 MESSAGE_BYTES_MAX = 256 << 20
 _SESSIONS_MAX = 16
+_CLAIMS_MAX = 10
 
 
 class Served(Intake, Protocol):
@@ -49,7 +53,7 @@ class Loading:
     def __init__(self, new_intake: Callable[[], Served], greeting: dict[str, str]) -> None:
         self._new_intake, self._greeting = new_intake, greeting
         self._is_stopped = False
-        self._open: dict[web.WebSocketResponse, Served] = {}
+        self._open: dict[object, Served] = {}
 
     async def serve(self, request: web.Request) -> web.WebSocketResponse:
         if len(self._open) >= _SESSIONS_MAX:
@@ -71,8 +75,25 @@ class Loading:
             thread.shutdown(wait=False)
         return socket
 
+    async def replay(self, asked: asking.Replay) -> dict[str, int]:
+        def work() -> dict[str, int]:
+            with contextlib.closing(self._new_intake()) as intake:
+                self._open[intake] = intake
+                try:
+                    if not any(intake.claim() for _ in range(_CLAIMS_MAX)):
+                        raise ReadError(
+                            409, "busy", "A load or a replay is running, or the store is behind. Try again."
+                        )
+                    return replay_all(intake, asked.source, asked.reason)
+                except (IntakeError, IntakeLostError) as error:
+                    raise ReadError(503, "store_away", f"The replay stopped, and can be run again: {error}") from None
+                finally:
+                    del self._open[intake]
+
+        return await asyncio.to_thread(work)
+
     def stop(self) -> None:
         """End the loads, so that the writers can finish. Each is resumed by its own command."""
         self._is_stopped = True
-        for intake in self._open.values():
+        for intake in self._open.copy().values():
             intake.stop()

@@ -1,13 +1,14 @@
 """Candles of a minute or longer: stored ones, the writer's open ones and the pending ticks, joined."""
 
 import bisect
+import functools
 import threading
 from collections import OrderedDict
 from typing import NamedTuple
 
 import numpy as np
 
-from lanes.bars import BAR, Bars, roll, to_bars
+from lanes.bars import BAR, IMPORTED, Bars, roll, to_bars
 from lanes.candle import ARRIVAL, Candles, blank_candles, fold, fold_into_last, overlaid
 from lanes.duplicates import firsts
 from lanes.grid import Grid, Interval, minute_of
@@ -91,17 +92,21 @@ class MinuteBars:
         if from_ns >= stored_until_ns:
             return bars
         # Among many fresh minutes, the stored ones are read singly and told apart. Around a few, each hole is read.
-        archive, starts = self._plant.archive, fresh["start"]
+        plant, starts = self._plant, fresh["start"]
+        plant.learn([int(plant.engine.table.slots["head"][slot])])
+        stored = functools.partial(
+            plant.archive.bars, slot, kind, has_imported=bool(plant.parts(slot) & IMPORTED << kind)
+        )
         edges = [from_ns, *np.ravel([starts, starts + MINUTE], "F").tolist(), stored_until_ns]
         parts = [bars]
         if len(starts) > _HOLES_MAX:
             singly = Grid(Session(grid.session.zone), Interval(1, "m"))
-            among = archive.bars(slot, kind, singly, edges[1], max(min(edges[-2], stored_until_ns), edges[1]))
+            among = stored(singly, edges[1], max(min(edges[-2], stored_until_ns), edges[1]))
             parts.append(among.compress(~np.isin(among["time"], starts)))
             del edges[2:-2]
         for start_ns, end_ns in zip(edges[::2], edges[1::2], strict=True):
             if start_ns < min(end_ns, stored_until_ns):
-                parts.append(archive.bars(slot, kind, grid, start_ns, min(end_ns, stored_until_ns)))
+                parts.append(stored(grid, start_ns, min(end_ns, stored_until_ns)))
         bars = join(parts)
         return bars.take(np.argsort(bars["time"]))
 

@@ -1,5 +1,6 @@
 """The OpenAPI document, made from the same definitions that check the parameters."""
 
+import mimetypes
 from importlib.metadata import version
 from typing import Any
 
@@ -8,6 +9,7 @@ import msgspec
 from live import asking
 from live.encoding import MEDIA_TYPES
 from live.sockets import Subscribe
+from live.static import FILES
 
 _TEXT = {"type": "string"}
 _ERROR = {
@@ -55,6 +57,8 @@ def document() -> dict[str, Any]:
     for name, parameters in UDF.items():
         plain = [{"name": parameter, "in": "query", "schema": _TEXT} for parameter in parameters]
         gets[f"/udf/{name}"] = _operation(f"TradingView's UDF: {name}", plain, json)
+    gets |= {path: _operation("The web page", [], mimetypes.guess_type(name)[0] or "") for path, name in FILES.items()}
     paths = {path: {"get": operation} for path, operation in gets.items()}
     paths["/api/history"]["delete"] = _operation(asking.Delete.__doc__ or "", _parameters(asking.Delete), json)
+    paths["/api/rejects/replay"] = {"post": _operation(asking.Replay.__doc__ or "", _parameters(asking.Replay), json)}
     return {"openapi": "3.1.0", "info": {"title": "ticklane", "version": version("ticklane")}, "paths": paths}

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import heapq
 import threading
 import time
 from collections.abc import Callable
@@ -126,20 +127,30 @@ class Plant:
     def matching(self, match: str, most: int) -> dict[str, Listed]:
         """List the series that match, with what the store knows of them."""
         self.may_wait()
-        found = {}
+        found, is_exact = {}, "*" not in match and "?" not in match
         try:
-            found = {listed.series: listed for listed in self.archive.find(match, most + 1)}
+            found = {listed.series: listed for listed in self.archive.find(match, most + 1, exact=is_exact)}
         except ArchiveError:
             # Memory has every series that has ticks, unless earlier runs or files have stored some.
             if self.has_past:
                 raise
-        pattern = any_of([match])
-        for name in self.engine.table.names[:]:
+        pattern, table = any_of([match]), self.engine.table
+        for name in [Name(match, None)] * (table.find(match) is not None) if is_exact else table.names[:]:
             if name.point is None and name.series not in found and pattern.fullmatch(name.series):
                 found[name.series] = Listed(name.series, None, None)
         if len(found) > most:
             raise ReadError(413, "too_large", f"match: more than {most:,} series match. Narrow the pattern.")
         return found
+
+    def search(self, match: str, text: str, most: int) -> list[Listed]:
+        """While the store is away, the series in memory are searched."""
+        try:
+            return self.archive.search(match, text, most)
+        except ArchiveError:
+            self.may_wait()
+        pattern, names = any_of([match]), (name.series for name in self.engine.table.names[:] if name.point is None)
+        found = (series for series in names if text.casefold() in series.casefold() and pattern.fullmatch(series))
+        return [Listed(series, None, None) for series in heapq.nsmallest(most, found)]
 
     def stored_first_ns(self, head: int) -> int:
         """Give a time before which earlier runs and files have stored nothing of a series."""

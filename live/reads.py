@@ -7,14 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from msgspec import structs
+from msgspec import structs, to_builtins
 
 from lanes.kernel import Int64s
-from lanes.names import subject_tail
 from lanes.reading import ArchiveError
 from lanes.table import TableFullError
-from lanes.tick import LATEST, NEVER
-from live import asking
+from lanes.tick import LATEST
+from live import asking, catalogue
 from live.asking import READS, Asked, ReadError, bad
 from live.candles import CandleReads
 from live.encoding import Encoded, encode
@@ -132,21 +131,13 @@ class Reads:
             case asking.Movers():
                 return movers(self.plant, self.candles, asked)
             case asking.Series():
-                return {"series": self.catalogue(asked.match)}
+                return catalogue.series(self.plant, asked)
+            case asking.Gaps():
+                return catalogue.gaps(self.plant, asked)
+            case asking.Rejects():
+                return {"rejects": to_builtins(self.plant.archive.rejects(asked.source, asked.reason)[: asked.limit])}
+            case asking.Files():
+                return {"files": to_builtins(self.plant.archive.files(asked.source, asked.limit))}
+            case asking.Status(trend=seconds) if seconds:
+                return self.status() | {"trend": self.plant.engine.trend.read(seconds)}
         return self.status()
-
-    def catalogue(self, match: str) -> list[dict[str, Any]]:
-        table, rows = self.plant.engine.table, []
-        for series, first_ns, last_ns, description, tick_size in sorted(
-            self.plant.matching(match, asking.LISTED_MAX).values()
-        ):
-            if (head := table.find(series)) is not None and (newest_ns := int(table.slots["last"][head])) != NEVER:
-                first_ns = min(int(table.slots["first"][head]), LATEST if first_ns is None else first_ns)
-                last_ns = max(newest_ns, NEVER if last_ns is None else last_ns)
-            chosen = table.policy.class_of(series).name
-            subject = f"live.{chosen}.{subject_tail(series)}"
-            rows.append(
-                {"series": series, "class": chosen, "subject": subject, "first_seen": first_ns, "last_seen": last_ns}
-                | {"description": description, "tick_size": tick_size}
-            )
-        return rows

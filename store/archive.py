@@ -9,12 +9,13 @@ from lanes.bars import Bars
 from lanes.candle import Candles
 from lanes.grid import Grid
 from lanes.kernel import Int64s, Records
+from lanes.loading import Entry, RejectGroup
 from lanes.notes import Fill, Gap
 from lanes.reading import ArchiveError, Listed, Query
 from lanes.table import SeriesTable
 from lanes.tick import Ticks
 from lanes.units import DAY
-from store import levels, loads, minutes, notes, ticks
+from store import levels, loads, minutes, notes, rejects, ticks
 from store.database import Database, Session
 from store.errors import StoreAwayError, StoreRefusedError
 from store.schema import Connection, scalar
@@ -39,6 +40,27 @@ class StoreArchive:
             where {where} order by 1 limit %s"""
         parameters = [source, symbol, most] if exact else [pattern.translate(_LIKE), most]
         return self._ask(lambda connection: [Listed(*row) for row in connection.execute(query, parameters)])
+
+    def search(self, pattern: str, text: str, most: int) -> list[Listed]:
+        query = """select name, first_ns, last_ns, description, tick_size
+            from ticklane_private.series cross join lateral (
+                select source || ':' || symbol as name, strpos(lower(symbol), lower(%(text)s)) as at) as found
+            where name like %(match)s and strpos(lower(concat(name, ' ', description)), lower(%(text)s)) > 0
+            order by at <> 1, at = 0, length(symbol) > length(%(text)s), description is null, name collate "C"
+            limit %(most)s"""
+        parameters = {"match": pattern.translate(_LIKE), "text": text, "most": most}
+        return self._ask(lambda connection: [Listed(*row) for row in connection.execute(query, parameters)])
+
+    def newest_gaps(self, from_ns: int, to_ns: int, most: int) -> list[Gap]:
+        query = """select from_ns, to_ns, reason, source, symbol, count from ticklane.gaps
+            where to_ns > %s and from_ns < %s order by to_ns desc limit %s"""
+        return self._ask(lambda connection: [Gap(*row) for row in connection.execute(query, [from_ns, to_ns, most])])
+
+    def files(self, source: str | None, most: int) -> list[Entry]:
+        return self._ask(lambda connection: loads.entries(connection, source, most))
+
+    def rejects(self, source: str | None, reason: str | None) -> list[RejectGroup]:
+        return self._ask(lambda connection: rejects.groups(connection, source, reason))
 
     def parts(self, heads: Int64s) -> dict[int, int]:
         return self._ask(lambda connection: minutes.read_parts(connection, self._table, heads))
@@ -68,8 +90,12 @@ class StoreArchive:
     def minutes(self, slots: Int64s, starts: Int64s) -> Candles:
         return self._ask(lambda connection: minutes.at(connection, self._table, slots, starts))
 
-    def bars(self, slot: int, kind: int, grid: Grid, from_ns: int, to_ns: int) -> Bars:
-        return self._ask(lambda connection: levels.read(connection, self._table, slot, kind, grid, from_ns, to_ns))
+    def bars(self, slot: int, kind: int, grid: Grid, from_ns: int, to_ns: int, *, has_imported: bool) -> Bars:
+        return self._ask(
+            lambda connection: levels.read(
+                connection, self._table, slot, kind, grid, from_ns, to_ns, has_imported=has_imported
+            )
+        )
 
     def gaps(self, series: str, from_ns: int, to_ns: int) -> list[Gap]:
         return self._ask(lambda connection: notes.gaps_of(connection, series, from_ns, to_ns))

@@ -1,6 +1,7 @@
 """Who reads each Kafka partition. Batches are only stored under the newest lease, so an earlier reader adds nothing."""
 
 import secrets
+import threading
 
 from lanes.lane import Lease
 from store.database import Database, Session
@@ -11,7 +12,7 @@ from store.schema import Connection
 def holds(connection: Connection, lease: Lease) -> bool:
     """Check a lease, and keep it from being taken until the transaction ends."""
     query = "select from ticklane_private.leases where name = %s and token = %s for share"
-    return bool(connection.execute(query, lease).rowcount)
+    return bool(connection.execute(query, lease[:2]).rowcount)
 
 
 class StoreLeases:
@@ -21,7 +22,7 @@ class StoreLeases:
         self._session = Session(database, "lease")
 
     def take(self, name: str, *, anew: bool) -> tuple[Lease, str, dict[str, int], int] | None:
-        lease = Lease(name, secrets.randbits(63))
+        lease = Lease(name, secrets.randbits(63), threading.Event())
         try:
             with self._session.use() as connection:
                 # A holder that is paused in mid-transaction would keep the lease for ever.
@@ -34,7 +35,7 @@ class StoreLeases:
                 [(generation,)] = connection.execute(
                     """insert into ticklane_private.leases as l values (%s, %s, 0) on conflict (name)
                     do update set token = excluded.token, generation = l.generation + %s returning generation""",
-                    [*lease, int(anew)],
+                    [*lease[:2], int(anew)],
                 )
                 rows = connection.execute(
                     """select input, max(position), max(coalesce(to_ns, ticklane_private.to_ns(committed, null)))

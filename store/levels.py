@@ -38,7 +38,15 @@ def _unrolled_spans(table: SeriesTable, slot: int, days: set[int]) -> list[tuple
 
 
 def read(
-    connection: Connection, table: SeriesTable, slot: int, kind: int, grid: Grid, from_ns: int, to_ns: int
+    connection: Connection,
+    table: SeriesTable,
+    slot: int,
+    kind: int,
+    grid: Grid,
+    from_ns: int,
+    to_ns: int,
+    *,
+    has_imported: bool,
 ) -> Bars:
     """Give a span's bars from the longest level that fits the grid, and from minutes where that is not up to date."""
     session = table.policy.class_of(table.names[slot].series).session
@@ -77,9 +85,9 @@ def read(
             candles = minutes.between(
                 connection, table, slot, max(start_ns, from_ns), min(end_ns, to_ns), _COLUMNS[kind]
             )
-            span = max(start_ns, from_ns), min(end_ns, to_ns)
-            parts.append(imported.with_minutes(connection, table, slot, kind, span, to_bars(candles, kind)))
-    if not grid.interval.step_ns:
+            span, made = (max(start_ns, from_ns), min(end_ns, to_ns)), to_bars(candles, kind)
+            parts.append(imported.with_minutes(connection, table, slot, kind, span, made) if has_imported else made)
+    if has_imported and not grid.interval.step_ns:
         parts.append(imported.days(connection, table, slot, kind, grid.session, (from_ns, to_ns)))
     bars = join([np.empty(0, BAR), *parts])
     return bars.take(np.argsort(bars["time"]))

@@ -113,9 +113,12 @@ def save_entries(connection: Connection, entries: list[Entry]) -> None:
     )
 
 
-def entries(connection: Connection, source: str | None) -> list[Entry]:
-    query = f"select {', '.join(_ENTRY)} from ticklane_private.files where coalesce(source = %s, true) order by 1, 2"
-    return [Entry(**dict(zip(_ENTRY, row, strict=True))) for row in connection.execute(query, [source])]
+def entries(connection: Connection, source: str | None, most: int | None = None) -> list[Entry]:
+    """List files by name. With `most`, those that need attention come first, and then the newest."""
+    order = "state = 'finished', updated_ns desc, 1, 2" if most else "1, 2"
+    query = f"select {', '.join(_ENTRY)} from ticklane_private.files where coalesce(source = %s, true) order by {order}"
+    rows = connection.execute(f"{query} limit %s", [source, most])
+    return [Entry(**dict(zip(_ENTRY, row, strict=True))) for row in rows]
 
 
 def fill(connection: Connection, load: Load, spans: list[Span]) -> None:

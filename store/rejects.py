@@ -1,5 +1,8 @@
 """The table of rejects."""
 
+import itertools
+from collections.abc import Sequence
+
 import orjson
 
 from lanes.loading import RejectGroup, Revisions
@@ -12,10 +15,18 @@ REJECT_BYTES_KEPT = 1 << 30
 _COLUMNS = "arrival, source, reason, body, position, format, done, time_ns, ticks"
 _PAGE_ROWS, _PAGE_BYTES = 4_000, 16 << 20
 _EXAMPLE_BYTES = 300
+# More would hold the GIL for over a millisecond.
+_SAVED_AT_ONCE = 500
 
 
 def save_rejects(connection: Connection, rejects: list[Reject]) -> None:
-    """It can be repeated, since the reply to its commit may be lost. The bodies travel as one run of bytes."""
+    """It can be repeated, since the reply to its commit may be lost."""
+    for some in itertools.batched(rejects, _SAVED_AT_ONCE, strict=False):
+        _save(connection, some)
+
+
+def _save(connection: Connection, rejects: Sequence[Reject]) -> None:
+    """The bodies travel as one run of bytes."""
     rows = [(one.arrival, one.source, one.reason, len(one.body), *one[4:]) for one in rejects]
     connection.execute(
         f"""insert into ticklane_private.rejects ({_COLUMNS})
@@ -92,8 +103,8 @@ def page(connection: Connection, source: str | None, reason: str | None, after: 
 
 def revise(connection: Connection, changes: Revisions) -> None:
     connection.execute(
-        """with n as (select key::int8 as arrival, value->>0 as reason, translate(value->>1, '[]', '{}')::int4[] as done,
-            (value->>2)::int4 as ticks from jsonb_each(%s::jsonb)),
+        """with n as (select key::int8 as arrival, value->>0 as reason,
+            translate(value->>1, '[]', '{}')::int4[] as done, (value->>2)::int4 as ticks from jsonb_each(%s::jsonb)),
         gone as (delete from ticklane_private.rejects r using n where r.arrival = n.arrival and n.ticks = 0)
         update ticklane_private.rejects r set reason = n.reason, done = n.done, ticks = n.ticks from n
         where r.arrival = n.arrival and n.ticks > 0""",

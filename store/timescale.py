@@ -19,7 +19,7 @@ from lanes.notes import Gap
 from lanes.table import STORE_CANDLES
 from lanes.tick import LATEST, NEVER, Reject, Ticks, plain_fields
 from lanes.units import DAY
-from store import catalogue, imported, leases, ledger, loads, twins
+from store import catalogue, imported, leases, ledger, loads, notes, twins
 from store.candler import Candler
 from store.copy import Encoder
 from store.database import Database, Session
@@ -165,6 +165,7 @@ class TimescaleSink:
         self._begin(connection, batch.input, batch.end, len(ticks), span)
         if batch.lease and not leases.holds(connection, batch.lease):
             # Its new reader gets these ticks again.
+            batch.lease.lost.set()
             connection.execute("rollback")
             self._begin_errand(connection, "fenced")
             return Outcome(np.zeros(len(ticks), np.bool_), [])
@@ -186,6 +187,8 @@ class TimescaleSink:
         if batch.input == FILES:
             loads.mark(connection, self._share, batch.positions, new, list(refused))
         rejects = [self._reject(ticks[row], reason) for row, reason in refused.items()]
+        if batch.gaps:
+            notes.save_gaps(connection, list({gap.id: gap for gap in batch.gaps}.values()))
         if batch.rejects or rejects:
             save_rejects(connection, [*batch.rejects, *rejects])
         return Outcome(new, rejects, int(np.count_nonzero(new & ~rows)))

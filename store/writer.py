@@ -73,6 +73,7 @@ def _merged(batches: list[Batch]) -> Batch:
         ticks=join([batch.ticks for batch in batches]),
         positions=np.concatenate([batch.positions for batch in batches]),
         rejects=[reject for batch in batches for reject in batch.rejects],
+        gaps=[gap for batch in batches for gap in batch.gaps],
         done=done,
     )
 

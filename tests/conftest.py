@@ -4,7 +4,7 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import rig
+from tests import browser, rig
 from tests.proxy import Proxy
 from tests.stepped import Stepped
 
@@ -70,6 +70,17 @@ def bench(tmp_path, stack):
     return lambda url, config="", **sizes: stack.enter_context(
         contextlib.closing(Stepped(url, tmp_path, config, **sizes))
     )
+
+
+@pytest.fixture
+def page(stack):
+    """A page in Chromium. Any error in it, or breach of its content security policy, fails the test."""
+    opened, problems = stack.enter_context(browser.new_page()), []
+    opened.on("pageerror", problems.append)
+    opened.on("dialog", problems.append)
+    opened.on("console", lambda line: "Content Security" in line.text and problems.append(line.text))
+    yield opened
+    assert not problems
 
 
 @pytest.fixture

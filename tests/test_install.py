@@ -65,6 +65,7 @@ def test_the_demo_runs_apart_from_the_users_own_servers(store, broker, wire):
     output = subprocess.check_output([TICKLANE, "demo", "--seconds=2"], env=ENVIRONMENT | theirs, text=True)
     assert "synthetic:EUR/USD" in output
     assert "store ok" in output
+    assert output.rstrip().splitlines()[-1].startswith("Open http://127.0.0.1:")
     assert (wire.received(), rig.sql(store, "select to_regnamespace('ticklane')")) == ([], [(None,)])
 
 

@@ -11,6 +11,9 @@ from typing import Any
 
 from ticklane.errors import ReadError, TicklaneError
 
+# The columns of any read that hold times.
+TIMES = ("time", "trade_time", "quote_time", "first_seen", "last_seen", "from", "to", "first", "last")
+
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 

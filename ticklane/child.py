@@ -15,6 +15,7 @@ from rich.console import Console
 from ticklane import api
 from ticklane.errors import TicklaneError
 
+COMMAND = (sys.executable, "-P", "-m", "ticklane")
 _PR_SET_PDEATHSIG = 1
 
 
@@ -28,7 +29,7 @@ def is_ready(url: str) -> bool:
 def daemon(options: Mapping[str, str | None], url: str, log_path: Path, *, store: str | None = None) -> Iterator[None]:
     """The `store` goes through the environment, which the process list hides."""
     environment = os.environ | ({"TICKLANE_STORE": store} if store else {})
-    command = [sys.executable, "-P", "-m", "ticklane", "run", *(f"--{k}={v}" for k, v in options.items() if v)]
+    command = [*COMMAND, "run", *(f"--{k}={v}" for k, v in options.items() if v)]
     prctl = ctypes.CDLL(None).prctl
     with (
         log_path.open("wb") as log,

@@ -22,12 +22,14 @@ def run(load: Load) -> None:
 
 @main.command()
 @click.option("--seconds", type=click.FloatRange(0), help="Stop after this long.")
-def demo(seconds: float | None) -> None:
+@click.option("--burst", is_flag=True, help="Fire a tenfold burst after five seconds, as the key b does.")
+@click.option("--stall", is_flag=True, help="Stall the store after five seconds, as the key s does.")
+def demo(seconds: float | None, burst: bool, stall: bool) -> None:
     """Run a synthetic market through private servers, in a folder that is deleted afterwards."""
     from ticklane import demo
 
     try:
-        demo.run(seconds)
+        demo.run(seconds, "b" * burst + "s" * stall)
     except TicklaneError as error:
         raise click.ClickException(str(error)) from None
 

@@ -15,7 +15,6 @@ from ticklane.errors import GapWarning
 type Time = datetime | str | int | float
 type Table = pa.Table
 
-_TIMES = ("time", "trade_time", "quote_time", "first_seen", "last_seen")
 _PAGE_ROWS = 100_000
 
 
@@ -26,7 +25,7 @@ def tables(
     for body, _ in api.pages(url, name, parameters | {"format": "arrow"}, timeout=timeout):
         table = pa.ipc.open_stream(body).read_all()
         fields = [
-            field.with_type(pa.timestamp("ns", "UTC")) if field.name in _TIMES else field for field in table.schema
+            field.with_type(pa.timestamp("ns", "UTC")) if field.name in api.TIMES else field for field in table.schema
         ]
         yield table.cast(pa.schema(fields)), json.loads(table.schema.metadata[b"gaps"])
 
@@ -39,9 +38,21 @@ class _Reads[T, S]:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/") if url else locate.http_url(settings.load())
         self.timeout = timeout
 
-    def series(self, match: str = "*") -> T:
-        """List the catalogue."""
-        return self._table("series", match=match)
+    def series(self, match: str = "*", *, search: str | None = None, limit: int | None = None) -> T:
+        """List the catalogue, or the best few that have some text in their name or description."""
+        return self._table("series", match=match, search=search, limit=limit)
+
+    def gaps(self, series: str | None = None, from_: Time | None = None, to: Time | None = None) -> T:
+        """Give the newest gaps in a span, of one series or of all."""
+        return self._table("gaps", series=series, from_=from_, to=to)
+
+    def files(self, source: str | None = None) -> T:
+        """List the files that have been loaded or are being watched."""
+        return self._table("files", source=source)
+
+    def rejects(self, source: str | None = None) -> T:
+        """Give the largest groups of rejects."""
+        return self._table("rejects", source=source)
 
     def last(self, series: str | None = None, *, match: str | None = None) -> T:
         """Give the newest values, with a row for each series and point."""

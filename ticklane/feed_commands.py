@@ -2,13 +2,10 @@
 
 import json
 import sys
-import time
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 
 from feeds.venues.descriptions import VENUES
 from lanes import fields
@@ -181,17 +178,10 @@ def rejects(load: Load, source: str | None, reason: str | None, as_json: bool) -
 @_why
 def replay_rejects(load: Load, source: str | None, reason: str | None) -> None:
     """Read rejects again, after a fix. Those that can now be read are stored, and the rest stay."""
-    from lanes.loading import Intake
+    from lanes.loading import replay_all
     from ticklane.intakes import with_intake
 
-    counts, until = Counter[str](), time.time_ns() + SECOND
-
-    def work(intake: Intake) -> None:
-        while done := intake.replay(source, reason, counts["until"], until):
-            counts["until"] = 0
-            counts.update(msgspec.structs.asdict(done))
-
-    with_intake(load(), work)
+    counts = with_intake(load(), lambda intake: replay_all(intake, source, reason))
     click.echo(
         "{stored:,} stored, {duplicate:,} duplicates, {passed:,} passed over, {rejected:,} still rejected".format_map(
             counts

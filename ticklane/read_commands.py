@@ -15,7 +15,6 @@ from ticklane.options import Load, command, listing
 
 type Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
-_TIMES = ("time", "trade_time", "quote_time", "first_seen", "last_seen")
 _SHOWN_ROWS = 10
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the reply as JSON, a line for each page.")
@@ -42,7 +41,7 @@ def _print_table(text: str) -> None:
 
     header, *rows = csv.reader(io.StringIO(text))
     used = [at for at in range(len(header)) if not rows or any(row[at] for row in rows)]
-    cells = ([api.iso(int(row[at])) if row[at] and header[at] in _TIMES else row[at] for at in used] for row in rows)
+    cells = ([api.iso(int(row[at])) if row[at] and header[at] in api.TIMES else row[at] for at in used] for row in rows)
     Console().print(terminal.table([header[at] for at in used], cells))
 
 
@@ -69,6 +68,7 @@ def _show(load: Load, name: str, *, as_json: bool, most: int | None = None, **pa
 
 @listing
 @click.argument("match", default="*")
+@click.option("--search", metavar="TEXT", help="Only those with this text in their name or description.")
 @json_option
 def series(load: Load, **options: Any) -> None:
     """List the series that MATCH a pattern such as 'binance:*'."""
@@ -128,6 +128,15 @@ def candles(load: Load, series: str, **options: Any) -> None:
 def movers(load: Load, **options: Any) -> None:
     """Show this session's leaders among the series that MATCH."""
     _show(load, "movers", **options)
+
+
+@command
+@click.argument("series", required=False)
+@span_options()
+@json_option
+def gaps(load: Load, **options: Any) -> None:
+    """Show the newest gaps, of one SERIES or of all."""
+    _show(load, "gaps", **options)
 
 
 @command

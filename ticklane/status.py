@@ -21,6 +21,7 @@ def describe(pipeline: Pipeline) -> dict[str, Any]:
     }
     return {
         "name": pipeline.who.instance,
+        "time": now_ns,
         "version": _VERSION,
         "uptime_s": (now_ns - pipeline.who.epoch) // 10**9,
         "links": {link: mask(problem or "ok") for link, problem in problems.items()},

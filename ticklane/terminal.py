@@ -69,7 +69,7 @@ def _source_row(source: dict[str, Any]) -> list[object]:
     return [source["source"], *counts, _ms(source["skew_ms"]), quiet, losses]
 
 
-def status_view(status: dict[str, Any]) -> Group:
+def status_view(status: dict[str, Any], *, with_sources: bool = True) -> Group:
     links = Text("  ").join(
         Text.assemble(f"{name} ", cell(state, "green" if state == "ok" else "bold red"))
         for name, state in status["links"].items()
@@ -81,7 +81,7 @@ def status_view(status: dict[str, Any]) -> Group:
         table(list(status["ticks"]), [[f"{count:,}" for count in status["ticks"].values()]], left=0),
         "",
         table(["lane", "state", "depth", "spilled", "busy", "batch", "commit", "live age", "store lag"], lanes, left=2),
-        "",
-        table(["source", "ticks/s", "ticks", "too old", "skew", "quiet for", "losses"], sources),
+        *[Group("", table(["source", "ticks/s", "ticks", "too old", "skew", "quiet for", "losses"], sources))]
+        * with_sources,
         *(cell(source["warning"], "yellow") for source in status["sources"] if source["warning"]),
     )

@@ -54,6 +54,7 @@ class _Link:
 
     def __init__(self, symbols: list[str], heard_ns: int | None) -> None:
         self.symbols, self.heard_ns, self.is_up = symbols, heard_ns, False
+        self.up_ns = 0
         self.grown = asyncio.Event()
 
 
@@ -66,6 +67,7 @@ class Consumer:
         self._name, self._venue, self._wanted, self._outlet = name, venue, wanted, outlet
         self._refresh_s, self._since_ns = refresh_s, since_ns
         self._links: list[_Link] = []
+        self._listed: set[str] = set()
         self._connecting = asyncio.Lock()
         self._connected = -_RETRY_MAX_S * 1.0
 
@@ -84,8 +86,7 @@ class Consumer:
                 asked_ns, found = time.time_ns(), await self._symbols()
                 known = {symbol for link in self._links for symbol in link.symbols}
                 self._add([symbol for symbol in found or () if symbol not in known], listed_ns, tasks.create_task)
-                if found is not None and not any(map(is_pattern, self._wanted)):
-                    return
+                self._listed = set(found) if found else self._listed
                 listed_ns, failures = (listed_ns, failures + 1) if found is None else (asked_ns, 0)
                 await asyncio.sleep(min(_backoff(failures), self._refresh_s) if failures else self._refresh_s)
 
@@ -154,6 +155,8 @@ class Consumer:
         failures = 0
         while True:
             started = time.monotonic()
+            # A venue refuses a whole subscription for one symbol that it no longer lists.
+            link.symbols = [symbol for symbol in link.symbols if symbol in self._listed] or link.symbols
             try:
                 socket, between_pings_s = await self._connect()
                 async with socket, asyncio.TaskGroup() as tasks:
@@ -176,7 +179,9 @@ class Consumer:
             self._outlet.put(data := message.data.encode() if isinstance(message.data, str) else message.data)
             link.heard_ns = time.time_ns() if link.is_up else link.heard_ns
             if b'"error"' in data or b'"msg"' in data:
-                log.warning("%s says: %s", self._name, data[:300].decode(errors="replace"))
+                # A subscription may have been refused, so nothing counts as heard until all are made again.
+                link.heard_ns = link.up_ns if time.time_ns() - link.up_ns < _ANSWER_S * SECOND else link.heard_ns
+                raise ConnectionError(f"it says {data[:300].decode(errors='replace')}")
         raise ConnectionError(str(socket.exception() or "the venue closed it"))
 
     async def _speak(self, socket: aiohttp.ClientWebSocketResponse, link: _Link, between_pings_s: float) -> None:
@@ -194,7 +199,9 @@ class Consumer:
             if subscribed == len(link.symbols):
                 if not link.is_up and link.heard_ns:
                     self._outlet.report(link.heard_ns - _MARGIN_NS, time.time_ns() + _MARGIN_NS, link.symbols)
-                link.heard_ns, link.is_up = link.heard_ns if link.is_up else time.time_ns(), True
+                if not link.is_up:
+                    link.is_up, link.heard_ns = True, (now_ns := time.time_ns())
+                    link.up_ns = now_ns
                 waiting = asyncio.ensure_future(link.grown.wait())
                 try:
                     await asyncio.wait(

@@ -1,0 +1,46 @@
+"""`series` and `gaps`: what there is, and what is missing from it."""
+
+from typing import Any
+
+from lanes.names import subject_tail
+from lanes.reading import Listed
+from lanes.tick import LATEST, NEVER
+from live import asking
+from live.plant import Plant, gap_fields
+
+
+def _describe(plant: Plant, listed: Listed) -> dict[str, Any]:
+    table, (series, first_ns, last_ns, description, tick_size) = plant.engine.table, listed
+    if (head := table.find(series)) is not None and (newest_ns := int(table.slots["last"][head])) != NEVER:
+        first_ns = min(int(table.slots["first"][head]), LATEST if first_ns is None else first_ns)
+        last_ns = max(newest_ns, NEVER if last_ns is None else last_ns)
+    chosen = table.policy.class_of(series)
+    return {
+        "series": series,
+        "class": chosen.name,
+        "subject": f"live.{chosen.name}.{subject_tail(series)}",
+        "first_seen": first_ns,
+        "last_seen": last_ns,
+        "description": description,
+        "tick_size": tick_size,
+        "max_age_ns": chosen.max_age_ns,
+        "silent_after_ns": chosen.silent_after_ns,
+    }
+
+
+def series(plant: Plant, asked: asking.Series) -> dict[str, Any]:
+    if asked.search or asked.limit:
+        found = plant.search(asked.match, asked.search or "", asked.limit or asking.FOUND_MAX)
+    else:
+        found = sorted(plant.matching(asked.match, asking.LISTED_MAX).values())
+    return {"series": [_describe(plant, listed) for listed in found]}
+
+
+def gaps(plant: Plant, asked: asking.Gaps) -> dict[str, Any]:
+    from_ns, to_ns = plant.span_of(asked)
+    if asked.series:
+        head = plant.head(asked.series)
+        found = plant.backlog_gaps(head, from_ns, to_ns) + plant.recorded_gaps(head, from_ns, to_ns, None)
+    else:
+        found = plant.archive.newest_gaps(from_ns, to_ns, asked.limit)
+    return {"gaps": gap_fields(found)[::-1][: asked.limit]}

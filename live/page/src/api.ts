@@ -1,0 +1,117 @@
+// The daemon's HTTP interface. Times are nanoseconds there, and milliseconds here.
+
+export interface Values {
+  time?: number;
+  price?: number;
+  bid?: number;
+  ask?: number;
+}
+
+export interface Message extends Values {
+  series: string;
+  points?: (Values & { point: string })[];
+}
+
+export interface Listed {
+  series: string;
+  description: string | null;
+  tick_size: number | null;
+  max_age_ns: number;
+  silent_after_ns: number;
+}
+
+export interface Gap {
+  from: number;
+  to: number;
+  source: string | null;
+  symbol: string | null;
+  reason: string;
+  count: number | null;
+}
+
+export type Candles = Record<"time" | "open" | "high" | "low" | "close" | "volume" | "count", number[]>;
+
+export interface Mover extends Record<`${"month" | "year"}_${"high" | "low"}`, boolean> {
+  series: string;
+  price: number;
+  previous_close: number | null;
+}
+
+export interface Lane
+  extends Record<
+    "lane" | "depth" | "ring_used" | "spilled" | "busy" | `${"commit" | "live_age" | "store_lag"}_ms`,
+    number
+  > {
+  state: "live" | "catching_up" | "shedding";
+}
+
+export interface Source extends Record<"ticks" | "rate" | "gated", number> {
+  source: string;
+  skew_ms: number | null;
+  silence_s: number | null;
+  silent: boolean;
+  losses: Record<string, number>;
+  warning: string | null;
+}
+
+export type Trend = Record<"time" | "received" | "stored" | "rejected" | "live_age_ms" | "store_lag_ms", number[]>;
+
+export interface Status {
+  name: string;
+  time: number;
+  links: Record<string, string>;
+  ticks: Record<string, number>;
+  series: number;
+  spill: { bytes: number; limit_bytes: number };
+  durable_backlog: number;
+  lanes: Lane[];
+  sources: Source[];
+  trend: Trend;
+}
+
+export interface RejectGroup extends Record<"count" | "last", number>, Record<"source" | "reason" | "example", string> {
+  position: string | null;
+}
+
+export interface LoadedFile
+  extends Record<"rows" | "stored" | "rejected", number>,
+    Record<"source" | "path" | "state", string> {
+  reason: string | null;
+}
+
+export type Parameters = Record<string, string | number | undefined>;
+
+const ANSWER_MS = 15_000;
+
+export const ms = (ns: number) => Math.round(ns / 1e6);
+
+/** The price to show: the last trade's, or else the mid. */
+export function priceOf({ price, bid, ask }: Values): number | undefined {
+  return price ?? (bid !== undefined && ask !== undefined ? (bid + ask) / 2 : (bid ?? ask));
+}
+
+export async function ask<T>(name: string, parameters: Parameters, signal?: AbortSignal, method = "GET"): Promise<T> {
+  const given = Object.entries(parameters).flatMap(([key, value]) => (value === undefined ? [] : [[key, `${value}`]]));
+  const limits = [signal, method === "GET" ? AbortSignal.timeout(ANSWER_MS) : undefined].filter((one) => !!one);
+  const reply = await fetch(`api/${name}?${new URLSearchParams(given)}`, { method, signal: AbortSignal.any(limits) });
+  const body = await reply.json();
+  if (!reply.ok) throw new Error(body.error.message);
+  return body;
+}
+
+/** Run some work now, and again this long after each time that it ends, for as long as the page is in view. */
+export async function every(
+  pauseMs: number,
+  signal: AbortSignal,
+  work: () => unknown,
+  onError?: (error: Error) => void,
+) {
+  for (let isFirst = true; !signal.aborted; isFirst = false) {
+    try {
+      if (isFirst || !document.hidden) await work();
+    } catch (error) {
+      if (!signal.aborted) onError?.(error as Error);
+    }
+    await new Promise((resume) => setTimeout(resume, pauseMs));
+  }
+}
