@@ -18,7 +18,8 @@ CHOOSE = """async (hash) => {
     const [started, old] = [performance.now(), document.querySelector(".plot")];
     const frame = () => new Promise(requestAnimationFrame);
     location.hash = hash;
-    while (document.querySelector(".plot") === old || !Number(document.querySelector(".plot")?.dataset.bars)) await frame();
+    const isDrawn = (plot) => plot !== old && Number(plot?.dataset.bars);
+    while (!isDrawn(document.querySelector(".plot"))) await frame();
     await frame();
     return performance.now() - started;
 }"""
@@ -59,7 +60,7 @@ def paint():
 
 
 def memory():
-    """An hour of updates, ten ticks and four candles a second, pushed through the page's socket as fast as it takes them"""
+    """An hour of updates (ten ticks and four candles a second), pushed through the page's socket at full speed"""
     for interval in ("1s", "tick"):
         with stage() as servers, browser.new_page() as page:
             show(f"heap in MB and nodes every ten minutes, {interval}", hour(servers, page, interval))

@@ -14,12 +14,12 @@ from feeds.checks import settle
 from feeds.fix import Fix
 from feeds.fix_books import ENTRY, OTHER, Books
 from feeds.formats import GAP, TICKS, Custom, Formats
-from feeds.headers import GapReport
 from feeds.json_rules import JsonRules
 from feeds.json_ticks import SCRATCH_BYTES, read_messages
 from feeds.rejecting import PLACE_BITS, Rejected, Slice, group_rejects, source_of
 from feeds.rows import BAD_GAP, DECODER_FAILED, KEY_BYTES_MAX, NO_FORMAT, ROW, WHOLE, Buffers
 from feeds.scanner import SLICE_MESSAGES, pack
+from lanes.headers import GapReport
 from lanes.kernel import Bytes, Int64s, Records, brief
 from lanes.limits import MESSAGE_TICKS_MAX
 from lanes.names import series_id

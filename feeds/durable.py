@@ -98,7 +98,7 @@ class Durable:
 
     async def _read(self, link: Link, jetstream: JetStreamContext, inbox: str) -> None:
         """Read through one consumer, until it fails or misses a message."""
-        replicas = 3 if len(link.servers) >= 3 else 1
+        replicas = stream.replicas(link)
         ensure = functools.partial(stream.ensure, jetstream, limit_bytes=self._limit_bytes, replicas=replicas)
         found = await ensure()
         self.problem, self.has_tried = None, True

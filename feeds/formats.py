@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feeds.fix import Fix
-from feeds.headers import FORMAT, RESTAMP
 from feeds.json_rules import JsonRules
 from feeds.json_syntax import has_word
 from feeds.json_ticks import ARROW_MARK, source_span
-from feeds.rules import Decoding
 from feeds.venues.messages import CONTIGUOUS, RULES
+from lanes.headers import FORMAT, RESTAMP
 from lanes.kernel import Bools, Bytes, Int32s, Int64s, Records, brief, constant, inline, same_bytes
 from lanes.limits import MESSAGE_BYTES_MAX
+from lanes.rules import Decoding
 
 type Custom = Callable[[bytes], Any]
 

@@ -31,11 +31,11 @@ from feeds.rows import (
     blame,
     write_key,
 )
-from feeds.rules import Rule
 from feeds.time_formats import HAS_OFFSET, compile_pattern, from_wall, pattern_ns, zone_of
 from lanes.fields import FIELDS
 from lanes.kernel import Bytes, Int32s, Int64s, Records, constant, inline, kernel, same_bytes
 from lanes.limits import MESSAGE_BYTES_MAX, MESSAGE_TICKS_MAX
+from lanes.rules import Rule
 from lanes.tick import ASK, BID, NO_SEQ, PRICE, SIDES, Ticks
 
 _PATHS_MAX = 64

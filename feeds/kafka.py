@@ -14,14 +14,14 @@ import numpy as np
 
 from feeds.cursors import Cursors
 from feeds.decoder import Decoder
-from feeds.headers import FORMAT
 from feeds.pacer import Pacer, Place, last_whole
-from feeds.rules import Kafka
 from feeds.scanner import pack
 from lanes.engine import Engine
+from lanes.headers import FORMAT
 from lanes.kernel import Bytes, Int64s, Records
 from lanes.lane import Lease
 from lanes.notes import Gap
+from lanes.rules import Kafka
 from lanes.units import MS
 
 log = logging.getLogger("ticklane")

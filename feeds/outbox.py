@@ -14,9 +14,9 @@ import msgspec
 from nats.js import JetStreamContext
 
 from feeds import stream
-from feeds.headers import FORMAT, GAP_SYMBOLS_MAX, GapReport
 from feeds.link import LINK_ERRORS, Broker, Link, stay_linked
 from feeds.scanner import Scanned
+from lanes.headers import FORMAT, GAP_SYMBOLS_MAX, GapReport
 from lanes.units import SECOND
 
 log = logging.getLogger("ticklane")
@@ -105,7 +105,7 @@ class Outbox:
         await link.subscribe_bulk(link.new_inbox())
         jetstream = link.jetstream(timeout=5) if self._durable_limit else None
         if jetstream:
-            await stream.ensure_for_producer(jetstream, limit_bytes=self._durable_limit or 0, with_raw=self._keeps_raw)
+            await stream.ensure_for_producer(link, limit_bytes=self._durable_limit or 0, with_raw=self._keeps_raw)
         self.problem = None
         while True:
             self._has_work.clear()

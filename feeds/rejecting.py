@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feeds.headers import FORMAT
 from feeds.json_ticks import source_span
 from feeds.rows import BAD_SOURCE, DECODER_FAILED, WHOLE, reason
+from lanes.headers import FORMAT
 from lanes.kernel import Bools, Bytes, Int64s, Records, brief, mix
 from lanes.limits import MESSAGE_BYTES_MAX, SOURCE_BYTES_MAX
 from lanes.table import NO_SLOT

@@ -6,9 +6,9 @@ from collections import defaultdict
 import numpy as np
 
 from feeds.decoder import Decoder
-from feeds.headers import FORMAT
 from feeds.rejecting import PLACE_BITS
 from feeds.scanner import pack
+from lanes.headers import FORMAT
 from lanes.loading import Reread
 from lanes.tick import Reject, blank_ticks, join
 

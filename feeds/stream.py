@@ -6,10 +6,11 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
+from nats.aio.client import Client
 from nats.js import JetStreamContext, api
 from nats.js.errors import NotFoundError
 
-from feeds.headers import FORMAT
+from lanes.headers import FORMAT
 
 STREAM, RAW_STREAM = "TICKLANE", "TICKLANE_RAW"
 _IDENTITY = "ticklane.id"
@@ -25,6 +26,10 @@ class Stream(NamedTuple):
 
 def _describe(info: api.StreamInfo) -> Stream:
     return Stream((info.config.metadata or {})[_IDENTITY], info.state.first_seq, info.state.last_seq)
+
+
+def replicas(link: Client) -> int:
+    return 3 if len(link.servers) >= 3 else 1
 
 
 async def ensure(jetstream: JetStreamContext, *, limit_bytes: int, replicas: int, renew: bool = False) -> Stream:
@@ -82,12 +87,13 @@ def raw_subject(source: str) -> str:
     return f"raw.{source}"
 
 
-async def ensure_for_producer(jetstream: JetStreamContext, *, limit_bytes: int, with_raw: bool) -> None:
+async def ensure_for_producer(link: Client, *, limit_bytes: int, with_raw: bool) -> None:
     """Create the streams that are missing, as when no daemon has run yet. Those that exist are left as they are."""
+    jetstream = link.jetstream(timeout=5)
     try:
         await jetstream.stream_info(STREAM)
     except NotFoundError:
-        await ensure(jetstream, limit_bytes=limit_bytes, replicas=1)
+        await ensure(jetstream, limit_bytes=limit_bytes, replicas=replicas(link))
     try:
         _ = with_raw and await jetstream.stream_info(RAW_STREAM)
     except NotFoundError:

@@ -5,6 +5,7 @@ from typing import Any
 from lanes.names import subject_tail
 from lanes.reading import Listed
 from lanes.tick import LATEST, NEVER
+from lanes.units import MINUTE
 from live import asking
 from live.plant import Plant, gap_fields
 
@@ -25,6 +26,8 @@ def _describe(plant: Plant, listed: Listed) -> dict[str, Any]:
         "tick_size": tick_size,
         "max_age_ns": chosen.max_age_ns,
         "silent_after_ns": chosen.silent_after_ns,
+        "timezone": chosen.session.zone.key,
+        "session_ns": (chosen.session.close_minute - chosen.session.open_minute) * MINUTE,
     }
 
 

@@ -59,6 +59,18 @@ def _end_sessions(connection: Connection, prefix: str, but: str) -> None:
     )
 
 
+def end_blockers(connection: Connection, who: Identity) -> None:
+    """End the sessions of other daemons that hold ours up while their own process does nothing, as when paused."""
+    connection.execute(
+        """select pg_terminate_backend(b.pid) from pg_stat_activity w
+        cross join lateral unnest(pg_blocking_pids(w.pid)) as p (pid) join pg_stat_activity b on b.pid = p.pid
+        where w.wait_event_type = 'Lock' and starts_with(w.application_name, %(own)s)
+            and b.usename = session_user and b.wait_event_type = 'Client' and b.state_change < now() - interval '2 s'
+            and starts_with(b.application_name, 'ticklane ') and not starts_with(b.application_name, %(own)s)""",
+        {"own": who.application()},
+    )
+
+
 def others(connection: Connection, who: Identity) -> list[str]:
     """List the applications of every other run that is connected to the store."""
     query = """select application_name from pg_stat_activity where datname = current_database()

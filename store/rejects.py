@@ -78,7 +78,7 @@ def groups(connection: Connection, source: str | None, reason: str | None = None
     rows = connection.execute(
         f"""select g.*, substring(r.body for {_EXAMPLE_BYTES}), r.position from (
             select source, reason, sum(ticks)::int8, min(arrival), max(arrival) as last
-            from ticklane_private.rejects where {_CHOSEN} group by 1, 2 order by 3 desc, 1, 2 limit 500) as g
+            from ticklane_private.rejects where {_CHOSEN} group by 1, 2 order by 3 desc, 1, 2 limit 1000) as g
         join ticklane_private.rejects r on r.arrival = g.last order by 3 desc, 1, 2""",
         {"source": source, "reason": reason},
     )

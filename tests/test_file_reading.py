@@ -16,11 +16,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from feeds.files import opening, spool
-from feeds.files.choices import Choices, RefusedError
 from feeds.files.listings import read_listings
 from feeds.files.ordering import ordered
 from feeds.files.reading import check_choices, find_reading
 from feeds.files.survey import Surveyor
+from lanes.choices import Choices, RefusedError
 from lanes.loading import Listing
 from lanes.tick import blank_ticks, join
 from tests.support import as_dicts, make_engine

@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from feeds.files.choices import Choices
 from feeds.files.loader import Loader
 from feeds.files.opening import File
+from lanes.choices import Choices
 from lanes.units import DAY, MINUTE, SECOND
 from tests import rig
 from tests.rig import sql, wait_for

@@ -121,5 +121,5 @@ def test_the_pipeline_says_what_is_wrong_and_replays_rejects(daemon, wire, page,
     expect(page.get_by_role("status")).to_have_text("1 stored, 0 still rejected.")
     expect(page.locator("#ticks")).to_contain_text("1stored")
     assert running.fetch("/api/rejects/replay", {"Origin": "https://other.example"}, method="POST")[0] == 403
-    link.close()
+    link.cut()
     expect(page.locator("#findings")).to_contain_text("The store is away")

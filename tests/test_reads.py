@@ -42,6 +42,8 @@ def test_each_read_gives_the_same_on_http_nats_and_the_command_line_also_after_a
     brk |= {"bid": 9, "ask": 11, "quote_time": START}
     first = {"point": "=5Y", "time": START, "price": 4, "trade_time": START}
     listed = {"series": "x:EUR/USD", "class": "default", "subject": "live.default.x.EUR%2FUSD"}
+    listed |= {"description": None, "tick_size": None, "max_age_ns": 5 * SECOND, "silent_after_ns": 15 * MINUTE}
+    listed |= {"timezone": "UTC", "session_ns": 1_440 * MINUTE}
     cases = [
         ("last", {"series": "x:BRK.B"}, brk),
         ("last", {"match": "x:B*"}, {"series": [brk]}),

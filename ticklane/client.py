@@ -50,9 +50,9 @@ class _Reads[T, S]:
         """List the files that have been loaded or are being watched."""
         return self._table("files", source=source)
 
-    def rejects(self, source: str | None = None) -> T:
+    def rejects(self, source: str | None = None, reason: str | None = None) -> T:
         """Give the largest groups of rejects."""
-        return self._table("rejects", source=source)
+        return self._table("rejects", source=source, reason=reason)
 
     def last(self, series: str | None = None, *, match: str | None = None) -> T:
         """Give the newest values, with a row for each series and point."""

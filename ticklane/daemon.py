@@ -210,7 +210,9 @@ class Daemon:
             changed = [name for name in fixed if getattr(new, name) != getattr(self._settings, name)]
             kafkas = [{name: s.kafka for name, s in one.sources.items() if s.kafka} for one in (new, self._settings)]
             if changed := changed + ["kafka"] * (kafkas[0] != kafkas[1]):
-                log.warning("These settings only change at a restart: %s", ", ".join(changed))
+                log.warning(
+                    "These settings only change at a restart: %s", ", ".join(changed).replace("watches", "watch")
+                )
             self._settings = structs.replace(new, **{name: getattr(self._settings, name) for name in fixed})
             if pipeline := self._pipeline:
                 await asyncio.to_thread(pipeline.engine.table.apply, new.policy())

@@ -143,9 +143,9 @@ def map_remove(load: Load, source: str, symbol: str) -> None:
 @click.argument("path", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 def map_import(load: Load, source: str, path: Path) -> None:
     """Add to a SOURCE's map the rows of a table whose header names symbol and target."""
-    from feeds.files.choices import RefusedError
     from feeds.files.listings import read_pairs
     from feeds.files.opening import File, refusing
+    from lanes.choices import RefusedError
 
     try:
         with refusing():

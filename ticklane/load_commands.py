@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from feeds.files.choices import Choices
 from feeds.files.layouts import LAYOUTS
+from lanes.choices import Choices
 from ticklane.errors import TicklaneError
 from ticklane.options import Load, command, subcommand
 from ticklane.read_commands import series
@@ -44,12 +44,16 @@ _decimal = click.option("--decimal", type=click.Choice([".", ","]), help="The de
 @click.option("--tz", metavar="ZONE", help="The zone of times that name none, such as Asia/Kolkata or +02:00.")
 @click.option("--time-format", metavar="PATTERN", help="Such as '%d/%m/%Y %H:%M:%S'.")
 @_decimal
-@click.option("--price-scale", type=float, help="For FIX: what to multiply prices by, such as 0.01.")
+@click.option(
+    "--price-scale", type=click.FloatRange(0, min_open=True), help="For FIX: what to multiply prices by, such as 0.01."
+)
 @click.option("--symbol-tag", type=int, help="For FIX: the tag of the symbol.  [default: 55, 107 or 48]")
 @click.option("--candles", type=click.Choice(["1m", "1d"]), help="The files hold OHLCV bars of this length.")
 @click.option("--of", type=click.Choice(["trade", "mid"]), help="What the bars are of.  [default: trade]")
 @click.option("--fill", is_flag=True, help="Load only what stored ticks do not cover, and close those gaps.")
-@click.option("--replace", is_flag=True, help="Remove the stored ticks of its spans, and what it loaded before.")
+@click.option(
+    "--replace", is_flag=True, help="Remove the stored ticks of its spans and what it loaded before, and close gaps."
+)
 @click.option("--dry-run", is_flag=True, help="Show how the files are read. It needs no server.")
 @click.option("--watch", metavar="DIR", help="Keep loading what appears in this folder tree.")
 @click.option("--match", multiple=True, metavar="PATTERN", help="With --watch: only files of such a name.")
@@ -102,9 +106,9 @@ def files(load: Load, source: str | None, as_json: bool) -> None:
 @_decimal
 def import_(load: Load, path: Path, source: str | None, map: dict[str, str], decimal: str | None) -> None:
     """Take descriptions and tick sizes from an instrument list, with symbol, description and tick_size."""
-    from feeds.files.choices import RefusedError
     from feeds.files.listings import read_listings
     from feeds.files.opening import members, refusing
+    from lanes.choices import RefusedError
     from ticklane.intakes import with_intake
 
     try:

@@ -14,13 +14,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from feeds.files.bars import check_length
-from feeds.files.choices import Choices, RefusedError
 from feeds.files.loader import Loader, Result
 from feeds.files.opening import File, members, refusing, walk
 from feeds.files.ordering import ordered
 from feeds.files.reading import check_choices, find_reading
 from feeds.files.rows import BAR_COLUMNS
 from feeds.files.survey import SHOWN_TICKS, Survey, Surveyor
+from lanes.choices import Choices, RefusedError
 from lanes.loading import Entry, Intake
 from lanes.table import SeriesTable
 from lanes.tick import plain_fields

@@ -21,8 +21,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from nats.aio.client import Client
 
-from feeds.headers import FORMAT
 from lanes.fields import FIELDS
+from lanes.headers import FORMAT
 from lanes.limits import MESSAGE_BYTES_MAX, MESSAGE_TICKS_MAX
 from lanes.names import NAME, NAME_RULE
 from lanes.tables import arrow_bytes

@@ -16,13 +16,13 @@ from nats.js.errors import NotFoundError
 
 from feeds import stream
 from feeds.decoder import Decoder
-from feeds.files.choices import RefusedError
 from feeds.files.opening import blocks, members, refusing
-from feeds.headers import FORMAT, RESTAMP
 from feeds.link import Broker
 from feeds.outbox import Outbox
 from feeds.rejecting import PLACE_BITS
 from feeds.scanner import pack
+from lanes.choices import RefusedError
+from lanes.headers import FORMAT, RESTAMP
 from lanes.table import SeriesTable
 from lanes.tables import arrow_bytes
 from lanes.tick import LATEST, NEVER

@@ -13,11 +13,11 @@ import msgspec
 import platformdirs
 from msgspec import Meta, Struct, field, structs
 
-from feeds.files.choices import Choices
-from feeds.rules import Decoding, Kafka
 from lanes import formulas
+from lanes.choices import Choices
 from lanes.names import NAME, NAME_RULE, any_of
 from lanes.policy import Class, Policy, StoreKind
+from lanes.rules import Decoding, Kafka
 from lanes.session import Session, zone_named
 from lanes.units import duration_ns, size_bytes
 from ticklane.errors import TicklaneError

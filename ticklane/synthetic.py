@@ -73,7 +73,7 @@ class Market:
             "symbol": self._symbols[which],
             "time": times_ns,
             "price": np.where(is_traded, np.where(buys, ask, bid), np.nan),
-            "size": np.where(is_traded, (self._dice.lognormal(-0.5, 1, len(which)) * lots).round(4), np.nan),
+            "size": np.where(is_traded, (self._dice.lognormal(-0.5, 1, len(which)) * lots).round(8), np.nan),
             "side": pa.array(np.where(buys, "buy", "sell"), mask=~is_traded),
             "bid": bid,
             "ask": ask,
@@ -126,18 +126,17 @@ class Market:
             "description": [f"{text} (synthetic)" for text in descriptions],
             "tick_size": steps,
         }
+        is_traded = self._lots[:_WITH_PAST] > 0
         return {
             "instruments": (pa.table(listing), ["series", "import"]),
             "ticks": (pa.concat_tables(map(pa.table, (ticks, curve)), promote_options="default"), ["load"]),
-            "days": (pa.table(self._days(prices[-1])), ["load", "--candles=1d"]),
+            "days": (self._days(prices[-1], np.flatnonzero(is_traded)), ["load", "--candles=1d"]),
+            "fx": (self._days(prices[-1], np.flatnonzero(~is_traded)), ["load", "--candles=1d", "--of=mid"]),
         }
 
-    def _days(self, last_closes: Any) -> dict[str, Any]:
-        traded = np.flatnonzero(self._lots[:_WITH_PAST])
-        swings, shape, scales = self._swings[traded], (_PAST_DAYS, len(traded)), self._scales[traded]
-        walk = last_closes[traded] * np.exp(
-            np.vstack([0 * swings, self._dice.normal(0, 0.6 * swings, shape)]).cumsum(0)
-        )
+    def _days(self, last_closes: Any, which: Any) -> Any:
+        swings, shape, scales = self._swings[which], (_PAST_DAYS, len(which)), self._scales[which]
+        walk = last_closes[which] * np.exp(np.vstack([0 * swings, self._dice.normal(0, 0.6 * swings, shape)]).cumsum(0))
         closes, opens = walk[:-1], walk[1:]
         above, below = 1 + np.abs(self._dice.normal(0, swings / 4, (2, *shape)))
         prices = {
@@ -146,9 +145,10 @@ class Market:
             "low": np.minimum(opens, closes) / below,
             "close": closes,
         }
-        return {
-            "symbol": np.tile(self._symbols[traded], _PAST_DAYS),
-            "time": ((self._now_ns // DAY - 1 - np.arange(_PAST_DAYS)) * DAY).repeat(len(traded)),
+        columns = {
+            "symbol": np.tile(self._symbols[which], _PAST_DAYS),
+            "time": ((self._now_ns // DAY - 1 - np.arange(_PAST_DAYS)) * DAY).repeat(len(which)),
             **{name: ((values * scales).round() / scales).ravel() for name, values in prices.items()},
-            "volume": (self._dice.lognormal(0, 0.3, shape) * self._lots[traded] * 10 * DAY / SECOND).ravel().round(),
+            "volume": (self._dice.lognormal(0, 0.3, shape) * self._lots[which] * 10 * DAY / SECOND).ravel().round(),
         }
+        return pa.table(columns)

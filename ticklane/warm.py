@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 
 from feeds.decoder import Decoder
-from feeds.headers import FORMAT
 from feeds.scanner import Scanner, pack
 from feeds.times import parse_time
 from lanes.bars import roll, to_bars
@@ -14,6 +13,7 @@ from lanes.candle import fold, fold_into_last
 from lanes.duplicates import Written, firsts
 from lanes.engine import Engine
 from lanes.grid import Grid, Interval, minute_of
+from lanes.headers import FORMAT
 from lanes.newest import NEWEST, newest_of
 from lanes.tables import arrow_bytes
 from lanes.tick import Ticks

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from feeds.files.choices import RefusedError
 from feeds.files.reading import BAR_VALUES
 from feeds.files.rows import BAR_COLUMNS
 from lanes.bars import BAR, Bars
+from lanes.choices import RefusedError
 from lanes.kernel import Int32s
 from lanes.tick import Ticks
 from lanes.units import DAY, MINUTE

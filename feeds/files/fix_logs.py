@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from feeds.decoder import Decoder
-from feeds.files.choices import Choices
 from feeds.files.opening import File, blocks
 from feeds.files.rows import Content, Rows
 from feeds.formats import Formats
 from feeds.rejecting import PLACE_BITS
-from feeds.rules import Decoding
 from feeds.scanner import pack
+from lanes.choices import Choices
+from lanes.rules import Decoding
 from lanes.table import SeriesTable
 from lanes.tick import blank_ticks, join
 from lanes.units import FOREVER

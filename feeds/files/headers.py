@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
-from feeds.files.choices import RefusedError
+from lanes.choices import RefusedError
 
 # A field's usual names, without case or punctuation. Those after a | count only if no earlier one is there.
 _WHEN = {

@@ -3,11 +3,11 @@
 import numpy as np
 
 from feeds.files import cells, headers
-from feeds.files.choices import RefusedError
 from feeds.files.opening import File
 from feeds.files.reading import cells_scratch, find_style, open_table, pieces
 from feeds.files.tables import is_blank, spelled
 from feeds.rows import ROW
+from lanes.choices import RefusedError
 from lanes.limits import SYMBOL_BYTES_MAX
 from lanes.loading import Listing
 from lanes.names import split_series

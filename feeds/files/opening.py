@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from feeds.files.choices import RefusedError
+from lanes.choices import RefusedError
 
 # Large enough to spread the cost of each call, and small enough for its columns to stay in cache.
 BLOCK_BYTES = 2 << 20

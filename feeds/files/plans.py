@@ -7,12 +7,12 @@ from msgspec import structs
 
 from feeds.files import identity
 from feeds.files.bars import check_length
-from feeds.files.choices import Choices, RefusedError
 from feeds.files.opening import File
 from feeds.files.ordering import ORDER
 from feeds.files.overlap import Overlap
 from feeds.files.reading import Reading, find_reading
 from feeds.files.survey import Survey, Surveyor
+from lanes.choices import Choices, RefusedError
 from lanes.loading import Intake, Load, Span
 
 

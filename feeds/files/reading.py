@@ -14,12 +14,12 @@ import pyarrow.compute as pc
 
 from feeds.fields import scale_of
 from feeds.files import cells, headers
-from feeds.files.choices import Choices, RefusedError
 from feeds.files.layouts import LAYOUTS, Layout, symbol_in
 from feeds.files.opening import File, blocks, is_parquet
 from feeds.files.tables import Block, Delimited, JsonLines, Parquet, Table, spelled
 from feeds.rows import ROUNDED_TIME, ROW, TOO_NEW
 from feeds.time_formats import HAS_CLOCK, HAS_OFFSET, compile_pattern, zone_of
+from lanes.choices import Choices, RefusedError
 from lanes.kernel import Bytes, Int64s, Records, constant
 from lanes.names import NAME, NAME_RULE
 from lanes.tick import TICK, VALUES, Ticks

@@ -14,12 +14,12 @@ import pyarrow as pa
 
 from feeds.checks import settle
 from feeds.files import cells
-from feeds.files.choices import Choices
 from feeds.files.opening import File, blocks
 from feeds.files.reading import BAR_VALUES, Reading, cells_scratch, pieces, read_times
 from feeds.files.tables import is_blank
 from feeds.rows import KEY_BYTES_MAX, NO_OFFSET, NO_VALUE, ROW, SKIPPED_TIME, TIME, reason
 from feeds.time_formats import HAS_OFFSET, from_wall
+from lanes.choices import Choices
 from lanes.kernel import Bools, Int64s, Records
 from lanes.table import NO_SLOT, SeriesTable
 from lanes.tick import ASK, BID, BID_SIZE, PRICE, SIZE, TICK, TOTAL_VOLUME, VALUES, Ticks

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from feeds.files.choices import Choices, RefusedError
 from feeds.files.fix_logs import FixReader
 from feeds.files.headers import is_running_total
 from feeds.files.opening import File
@@ -17,6 +16,7 @@ from feeds.files.reading import Reading
 from feeds.files.rows import Content, RowReader, Rows
 from feeds.files.spool import Spool
 from feeds.rows import CUT_LINE, REPEATED_TIME, TIME, reason
+from lanes.choices import Choices, RefusedError
 from lanes.kernel import Int32s, Int64s, Records, inline, kernel
 from lanes.loading import TICK_KINDS, Span
 from lanes.newest import has_side

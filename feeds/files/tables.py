@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from feeds.files.choices import RefusedError
 from feeds.files.opening import File
 from feeds.json_paths import Path, compile_paths, new_stack, pick_each
+from lanes.choices import RefusedError
 from lanes.kernel import Bytes, Int64s, constant, copy_bytes, kernel
 
 SAMPLE_ROWS = 200

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from feeds.files import identity
-from feeds.files.choices import RefusedError
 from feeds.files.loader import Result
 from feeds.files.opening import File, members, refusing, walk
+from lanes.choices import RefusedError
 from lanes.loading import Entry, FileState, Intake
 from lanes.names import any_of
 from lanes.units import MINUTE, SECOND

@@ -1,6 +1,6 @@
 """The venues' messages, as rules. Trades come from their own channel alone, so that a ticker never repeats one."""
 
-from feeds.rules import Rule
+from lanes.rules import Rule
 
 _MAKER_IS_BUYER = {"true": "sell", "false": "buy"}
 _MAKERS_SIDE = {"buy": "sell", "sell": "buy"}

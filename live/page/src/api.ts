@@ -5,6 +5,7 @@ export interface Values {
   price?: number;
   bid?: number;
   ask?: number;
+  count?: number;
 }
 
 export interface Message extends Values {
@@ -18,6 +19,8 @@ export interface Listed {
   tick_size: number | null;
   max_age_ns: number;
   silent_after_ns: number;
+  timezone: string;
+  session_ns: number;
 }
 
 export interface Gap {
@@ -82,6 +85,10 @@ export interface LoadedFile
 export type Parameters = Record<string, string | number | undefined>;
 
 const ANSWER_MS = 15_000;
+// A browser has six connections to a host. One stays free for the status, since reads hang while the store stalls.
+const READS_MAX = 5;
+const turns: (() => void)[] = [];
+let reading = 0;
 
 export const ms = (ns: number) => Math.round(ns / 1e6);
 
@@ -90,7 +97,38 @@ export function priceOf({ price, bid, ask }: Values): number | undefined {
   return price ?? (bid !== undefined && ask !== undefined ? (bid + ask) / 2 : (bid ?? ask));
 }
 
+/** A message of one tick may have only that tick's fields, and any may lack a trade from before a restart. */
+export function merged(older: Values | undefined, newer: Values): Values {
+  return { ...(newer.count === 1 ? older : { price: older?.price }), ...newer };
+}
+
+export async function describe(series: string, signal: AbortSignal): Promise<Listed | undefined> {
+  const found = await ask<{ series: Listed[] }>("series", { match: series, limit: 100 }, signal);
+  return found.series.find((one) => one.series === series);
+}
+
+/** Give the close of the last session that had ended by a time. */
+export function closeBefore(days: Candles | undefined, listed: Listed | undefined, time: number | undefined) {
+  const hasEnded = (time ?? 0) >= (days?.time.at(-1) ?? 0) + (listed?.session_ns ?? Infinity);
+  return days?.close.at(hasEnded ? -1 : -2);
+}
+
 export async function ask<T>(name: string, parameters: Parameters, signal?: AbortSignal, method = "GET"): Promise<T> {
+  if (reading++ >= READS_MAX) await new Promise<void>((resume) => turns.push(resume));
+  try {
+    return await askAtOnce(name, parameters, signal, method);
+  } finally {
+    reading--;
+    turns.shift()?.();
+  }
+}
+
+export async function askAtOnce<T>(
+  name: string,
+  parameters: Parameters,
+  signal?: AbortSignal,
+  method = "GET",
+): Promise<T> {
   const given = Object.entries(parameters).flatMap(([key, value]) => (value === undefined ? [] : [[key, `${value}`]]));
   const limits = [signal, method === "GET" ? AbortSignal.timeout(ANSWER_MS) : undefined].filter((one) => !!one);
   const reply = await fetch(`api/${name}?${new URLSearchParams(given)}`, { method, signal: AbortSignal.any(limits) });

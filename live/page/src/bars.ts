@@ -37,7 +37,7 @@ export async function candlesBefore(which: Parameters, to: number | undefined, s
 /** The counts of one-second candles tell how far back a page of ticks reaches. Of one millisecond, the last is shown. */
 export async function ticksBefore(which: Parameters, kind: string, to: number | undefined, signal: AbortSignal) {
   const of = kind === "trades" ? "trade" : "mid";
-  const seconds = await ask<Candles>("candles", { ...which, of, interval: "1s", to, limit: 300 }, signal);
+  const seconds = await ask<Candles>("candles", { ...which, of, interval: "1s", tz: "UTC", to, limit: 300 }, signal);
   let [first, total] = [seconds.time.length, 0];
   while (first > 0 && total < PAGE_TICKS) total += seconds.count[--first] ?? 0;
   if (!total) return [];

@@ -1,7 +1,7 @@
 // The chart of one series: its controls, and the streams that feed it.
 
 import { ask, type Candles, every, type Gap, type Message, ms } from "./api.ts";
-import { candlesBefore, fromCandles, fromTick, PAGE_BARS, ticksBefore } from "./bars.ts";
+import { type Bar, candlesBefore, fromCandles, fromTick, PAGE_BARS, ticksBefore } from "./bars.ts";
 import { curve } from "./curve.ts";
 import { explain } from "./diagnosis.ts";
 import { h, show, update } from "./dom.ts";
@@ -14,6 +14,7 @@ import { subscribe } from "./socket.ts";
 const INTERVALS = ["tick", "1s", "5s", "1m", "5m", "15m", "1h", "4h", "1d", "1w"];
 const SECONDS: Record<string, number> = { s: 1, m: 60, h: 3_600, d: 86_400, w: 604_800, mo: 2_592_000 };
 const GAPS_NAMED = 3;
+const RETRY_MS = 2_000;
 
 function lengthMs(interval: string): number {
   const [, size = 1, unit = "m"] = /^(\d+)(\w+)$/.exec(interval) ?? [];
@@ -84,7 +85,15 @@ export function chart(place: HTMLElement, route: Route & { series: string }, sig
     // Days follow the session of the series' class, unless a zone has been chosen.
     const which = { series, point, tz: step >= 86_400_000 && route.tz ? zone.name : undefined };
     const older = (before: number) => candlesBefore({ ...which, interval }, before, signal);
-    const plot = withGaps(new Plot(area, { step, zone, older, onError }, signal));
+    // A session belongs to the date on which it closes, in its class's zone.
+    let own: format.Zone | undefined;
+    const label = (time: number) => {
+      const listed = which.tz ? undefined : heading.listed();
+      own ??= listed && new format.Zone(listed.timezone);
+      const end = listed && step === 86_400_000 ? ms(listed.session_ns) - 3_600_001 : 0;
+      return (own ?? zone).text(time + Math.max(end, 0)).slice(0, 10);
+    };
+    const plot = withGaps(new Plot(area, { step, zone, older, onError, ...(step >= 86_400_000 && { label }) }, signal));
     subscribe<Candles>({ ...which, candles: interval, limit: PAGE_BARS }, signal, (received) => {
       if (received.type === "error") return onError(received.error);
       show(
@@ -100,20 +109,34 @@ export function chart(place: HTMLElement, route: Route & { series: string }, sig
     const kind = valuesOf(first, point)?.price === undefined ? "quotes" : "trades";
     const older = (before?: number) => ticksBefore({ series, point }, kind, before, signal);
     const plot = withGaps(new Plot(area, { step: 0, zone, older, onError }, signal));
-    let newest = Infinity;
+    // Ticks that come while the history loads wait for it.
+    let [newest, waiting] = [-Infinity, undefined as Bar[] | undefined];
+    const add = (bar: Bar) => {
+      if (bar.time <= newest) return;
+      newest = bar.time;
+      plot.merge([bar]);
+    };
     return async (message: Message, isSnapshot: boolean) => {
       if (!isSnapshot) {
         const values = valuesOf(message, point) as (Message & { trade_time?: number }) | undefined;
         const time = kind === "trades" ? values?.trade_time : values?.time;
         const bars = fromTick({ ...values, time, ...(kind === "quotes" && { price: undefined }) });
-        if (!bars[0] || bars[0].time <= newest) return;
-        newest = bars[0].time;
-        return plot.merge(bars);
+        if (waiting) waiting.splice(0, waiting.push(...bars) - PAGE_BARS);
+        else bars.forEach(add);
+        return;
       }
-      newest = Infinity;
-      const bars = await older().catch((error) => void onError(error));
-      newest = bars?.at(-1)?.time ?? -Infinity;
-      if (bars && !signal.aborted) plot.reset(bars);
+      const own: Bar[] = [];
+      waiting = own;
+      while (waiting === own && !signal.aborted) {
+        const bars = await older().catch((error) => void onError(error));
+        if (!bars) await new Promise((resume) => setTimeout(resume, RETRY_MS));
+        else if (waiting === own && !signal.aborted) {
+          [newest, waiting] = [bars.at(-1)?.time ?? -Infinity, undefined];
+          show(notice);
+          plot.reset(bars);
+          own.forEach(add);
+        }
+      }
     };
   }
 
@@ -123,14 +146,20 @@ export function chart(place: HTMLElement, route: Route & { series: string }, sig
     return curve(area, series, signal);
   }
 
-  const showQuote = quote(head, series, point, signal);
+  const heading = quote(head, series, point, signal);
   let draw: ReturnType<typeof start> | undefined;
+  let wasEmpty = false;
   subscribe<Message[], Message>({ series }, signal, (received) => {
     if (received.type === "error") return onError(received.error);
     const message = received.type === "snapshot" ? received.data[0] : received.data;
     if (!message) return;
     if (received.type === "snapshot") show(notice);
-    showQuote(message);
+    heading.onMessage(message);
+    // The first tick of a series that had none tells what kind of chart it needs.
+    const hasValues = valuesOf(message, point) !== undefined;
+    if (wasEmpty && hasValues && (interval === "tick" || (message.points && !point)))
+      return dispatchEvent(new Event("hashchange"));
+    wasEmpty = !hasValues;
     draw ??= start(message);
     draw(message, received.type === "snapshot");
   });

@@ -1,6 +1,6 @@
 // A series' points side by side, now and an hour ago.
 
-import { ask, every, type Message, priceOf } from "./api.ts";
+import { ask, every, type Message, merged, priceOf, type Values } from "./api.ts";
 import { h, show, svg, update } from "./dom.ts";
 import * as format from "./format.ts";
 import { link } from "./route.ts";
@@ -16,9 +16,11 @@ function rank(point: string): number {
   return /^(O\/?N|T\/?N|S\/?N|SPOT)$/i.test(point) ? 0 : Number.MAX_VALUE;
 }
 
-function absorb(prices: Map<string, number>, message: Message) {
+function absorb(prices: Map<string, number>, message: Message, known = new Map<string, Values>()) {
   for (const values of message.points ?? []) {
-    const price = priceOf(values);
+    const newest = merged(known.get(values.point), values);
+    const price = priceOf(newest);
+    known.set(values.point, newest);
     if (price !== undefined) prices.set(values.point, price);
   }
   return prices;
@@ -73,5 +75,6 @@ export function curve(place: HTMLElement, series: string, signal: AbortSignal): 
     earlier = absorb(new Map(), await ask<Message>("asof", { series, at: Math.round(now()) - 3_600_000 }, signal));
     if (prices.size) draw();
   });
-  return (message) => absorb(prices, message).size && draw();
+  const known = new Map<string, Values>();
+  return (message) => absorb(prices, message, known).size && draw();
 }

@@ -19,7 +19,10 @@ export function show<E extends Element>(element: E, ...children: Child[]): E {
 /** Like `show`, but what has not changed is left alone, so that it keeps the focus and the selection. */
 export function update(element: Element, ...children: Child[]) {
   const draft = show(element.cloneNode() as Element, ...children);
-  if (!draft.isEqualNode(element)) element.replaceChildren(...draft.childNodes);
+  if (draft.isEqualNode(element)) return;
+  const focused = element.contains(document.activeElement) && document.activeElement?.ariaLabel;
+  element.replaceChildren(...draft.childNodes);
+  if (focused) element.querySelector<HTMLElement>(`[aria-label="${CSS.escape(focused)}"]`)?.focus();
 }
 
 export function h<Tag extends keyof HTMLElementTagNameMap>(

@@ -111,10 +111,10 @@ function files(all: LoadedFile[]) {
   return table(["File", "State", "Stored ", "Rejected "], rows, "No files have been loaded.");
 }
 
-function rejects(all: RejectGroup[], zone: Zone, replay: (group: RejectGroup, button: HTMLButtonElement) => unknown) {
+function rejects(all: RejectGroup[], zone: Zone, replay: (group: RejectGroup) => unknown) {
   const rows = all.map((group) => {
     const button = h("button", { type: "button", "aria-label": `Replay ${group.source}: ${group.reason}` }, "Replay");
-    button.onclick = () => replay(group, button);
+    button.onclick = () => replay(group);
     const example = h("span", { class: "long" }, h("code", {}, group.example), h("small", {}, group.position));
     return [
       button,
@@ -153,13 +153,15 @@ export function pipeline(place: HTMLElement, zone: Zone, signal: AbortSignal) {
     showSources(sources(status.sources));
   });
 
-  async function replay({ source, reason }: RejectGroup, button: HTMLButtonElement) {
-    button.disabled = true;
+  let isReplaying = false;
+  async function replay({ source, reason }: RejectGroup) {
+    if (isReplaying) return;
+    isReplaying = true;
     show(outcome, "Replaying…");
     const done = await ask<Record<string, number>>("rejects/replay", { source, reason }, undefined, "POST").catch(
       (error: Error) => error,
     );
-    button.disabled = false;
+    isReplaying = false;
     if (done instanceof Error) return show(outcome, done.message);
     const left = done.from_files ? " Rows of files stay: mend the file and load it again." : "";
     show(outcome, `${count(done.stored ?? 0)} stored, ${count(done.rejected ?? 0)} still rejected.${left}`);

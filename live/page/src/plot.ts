@@ -29,6 +29,8 @@ export interface Look {
   /** The length of a bar, or 0 for ticks. */
   step: number;
   zone: format.Zone;
+  /** Names a bar of a day or longer, in place of its start. */
+  label?: (time: number) => string;
   older: (before: number) => Promise<Bar[]>;
   onError: (error: Error) => void;
 }
@@ -222,7 +224,7 @@ export class Plot {
       (this.#look.step ? `O ${price(bar.open)}  H ${price(bar.high)}  L ${price(bar.low)}  C ` : "") + price(bar.close);
     show(
       this.#legend,
-      bar && `${this.#look.zone.text(bar.time)}  ${prices}${bar.volume ? `  V ${format.compact(bar.volume)}` : ""}`,
+      bar && `${this.#text(this.#stamp(bar.time))}  ${prices}${bar.volume ? `  V ${format.compact(bar.volume)}` : ""}`,
     );
   }
 
@@ -236,7 +238,10 @@ export class Plot {
   }
 
   #stamp = (time: number) => ((time + this.#shift) / 1_000) as UTCTimestamp;
-  #text = (stamp: number) => this.#look.zone.text(Math.round(stamp * 1_000) - this.#shift);
+  #text = (stamp: number) => {
+    const time = Math.round(stamp * 1_000) - this.#shift;
+    return this.#look.label?.(time) ?? this.#look.zone.text(time);
+  };
   #price = (bar: Bar) => ({ ...(this.#look.step ? bar : { value: bar.close }), time: this.#stamp(bar.time) });
   #volume = ({ time, volume, open, close }: Bar) =>
     volume
@@ -244,8 +249,10 @@ export class Plot {
       : { time: this.#stamp(time) };
 
   #mark(stamp: number, kind: TickMarkType): string {
-    const text = this.#text(stamp);
-    if (kind >= TickMarkType.Time) return text.slice(11, this.#look.step < 60_000 ? 19 : 16);
-    return kind === TickMarkType.DayOfMonth ? text.slice(5, 10) : text.slice(0, kind === TickMarkType.Year ? 4 : 7);
+    if (kind >= TickMarkType.Time && !this.#look.label)
+      return this.#text(stamp).slice(11, this.#look.step < 60_000 ? 19 : 16);
+    // Across a change of clocks the first bar of a day is off by an hour, so its date is that of the mark.
+    const text = this.#look.label ? this.#text(stamp) : new Date(stamp * 1_000).toISOString();
+    return kind >= TickMarkType.DayOfMonth ? text.slice(5, 10) : text.slice(0, kind === TickMarkType.Year ? 4 : 7);
   }
 }

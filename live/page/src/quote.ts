@@ -1,6 +1,18 @@
 // The line above a chart: the series, its newest price, and how fresh that is.
 
-import { ask, type Candles, every, type Listed, type Message, ms, priceOf, type Values } from "./api.ts";
+import {
+  ask,
+  type Candles,
+  closeBefore,
+  describe,
+  every,
+  type Listed,
+  type Message,
+  merged,
+  ms,
+  priceOf,
+  type Values,
+} from "./api.ts";
 import { badge, h, show, update } from "./dom.ts";
 import * as format from "./format.ts";
 import { now } from "./status.ts";
@@ -24,7 +36,7 @@ export function quote(place: HTMLElement, series: string, point: string | undefi
   show(place, h("div", { class: "name" }, name, pinButton(series), about), prices, age);
   let [newest, decimals] = [{} as Values, 0];
   let listed: Listed | undefined;
-  let close: number | undefined;
+  let days: Candles | undefined;
   const ageMs = () => Math.max(now() - ms(newest.time ?? 0), 0);
 
   function draw() {
@@ -33,7 +45,7 @@ export function quote(place: HTMLElement, series: string, point: string | undefi
       decimals,
       format.decimalsOf([listed?.tick_size ?? undefined, newest.price, newest.bid, newest.ask]),
     );
-    const [change, tone] = format.change(price, close);
+    const [change, tone] = format.change(price, closeBefore(days, listed, newest.time));
     const side = (label: "bid" | "ask") =>
       newest[label] !== undefined &&
       h("span", { class: "side" }, h("small", {}, label), format.price(newest[label], decimals));
@@ -51,14 +63,12 @@ export function quote(place: HTMLElement, series: string, point: string | undefi
 
   function take(message: Message) {
     const values = valuesOf(message, point);
-    if ((values?.time ?? -Infinity) >= (newest.time ?? -Infinity)) newest = values ?? newest;
+    if (values && (values.time ?? -Infinity) >= (newest.time ?? -Infinity)) newest = merged(newest, values);
   }
 
   void every(200, signal, draw);
   void every(2_000, signal, async () => {
-    listed ??= (await ask<{ series: Listed[] }>("series", { match: series }, signal)).series.find(
-      (one) => one.series === series,
-    );
+    listed ??= await describe(series, signal);
     update(about, listed?.description);
     // A tick that is too old to go live never comes by the socket.
     if (listed && ageMs() > ms(listed.max_age_ns)) take(await ask<Message>("last", { series }, signal));
@@ -66,11 +76,12 @@ export function quote(place: HTMLElement, series: string, point: string | undefi
   void every(60_000, signal, async () => {
     await new Promise((resume) => setTimeout(resume, 200));
     if (point || priceOf(newest) !== undefined || newest.time === undefined) {
-      close = (await ask<Candles>("candles", { series, point, interval: "1d", limit: 2 }, signal)).close.at(-2);
+      days = await ask<Candles>("candles", { series, point, interval: "1d", limit: 2 }, signal);
     }
   });
-  return (message: Message) => {
+  const onMessage = (message: Message) => {
     take(message);
     draw();
   };
+  return { onMessage, listed: () => listed };
 }

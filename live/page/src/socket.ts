@@ -10,7 +10,7 @@ export type Received<Snapshot, Update> =
 const RETRY_MS = 500;
 const AFTER_ERROR_MS = 2_000;
 
-const subscriptions = new Map<string, { parameters: Parameters; take: (received: never) => void }>();
+const subscriptions = new Map<string, { parameters: Parameters; take: (received: never) => void; errors: number }>();
 let socket: WebSocket | undefined;
 let count = 0;
 
@@ -29,9 +29,12 @@ export function reconnect() {
   own.onclose = () => setTimeout(() => socket === own && reconnect(), RETRY_MS);
   own.onmessage = ({ data }) => {
     const received = JSON.parse(data);
-    subscriptions.get(received.id)?.take(received as never);
-    // A series may yet appear, and the store may come back.
-    if (received.type === "error" && received.id) setTimeout(() => socket === own && send(received.id), AFTER_ERROR_MS);
+    const subscription = subscriptions.get(received.id);
+    subscription?.take(received as never);
+    if (!subscription || received.type !== "error" || received.error.code === "bad_parameter") return;
+    // The store may come back, and a series may yet appear. Looking for one is costly, so those tries thin out.
+    const doublings = received.error.code.startsWith("unknown") ? Math.min(subscription.errors++, 5) : 0;
+    setTimeout(() => socket === own && send(received.id), AFTER_ERROR_MS << doublings);
   };
 }
 
@@ -42,7 +45,7 @@ export function subscribe<S, U = S>(
 ) {
   if (signal.aborted) return;
   const id = `${++count}`;
-  subscriptions.set(id, { parameters, take });
+  subscriptions.set(id, { parameters, take, errors: 0 });
   send(id);
   signal.addEventListener("abort", () => subscriptions.delete(id) && send(id), { once: true });
 }

@@ -1,6 +1,6 @@
 // Asks for the daemon's status once a second, for every view.
 
-import { ask, every, ms, type Status } from "./api.ts";
+import { askAtOnce, every, ms, type Status } from "./api.ts";
 import { reconnect } from "./socket.ts";
 
 export const TREND_SECONDS = 600;
@@ -22,7 +22,7 @@ export function onStatus(signal: AbortSignal, take: (status: Status | undefined)
 
 async function poll() {
   try {
-    latest = await ask<Status>("status", { trend: 10 }, AbortSignal.timeout(PATIENCE_MS));
+    latest = await askAtOnce<Status>("status", { trend: 10 }, AbortSignal.timeout(PATIENCE_MS));
     aheadMs = ms(latest.time) - Date.now();
     if (isAway) reconnect();
     isAway = false;

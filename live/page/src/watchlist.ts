@@ -1,6 +1,18 @@
 // The series that the user has pinned, and this session's movers.
 
-import { ask, type Candles, every, type Listed, type Message, type Mover, priceOf } from "./api.ts";
+import {
+  ask,
+  type Candles,
+  closeBefore,
+  describe,
+  every,
+  type Listed,
+  type Message,
+  type Mover,
+  merged,
+  priceOf,
+  type Values,
+} from "./api.ts";
 import { h, show, svg, update } from "./dom.ts";
 import * as format from "./format.ts";
 import { chartOf, current, go, link } from "./route.ts";
@@ -51,12 +63,13 @@ function tags(mover: Mover | undefined) {
 function row(series: string, signal: AbortSignal) {
   const [marks, line, last, change] = [h("small"), h("span", { class: "spark" }), h("b"), h("small")];
   const colon = series.indexOf(":");
-  let [price, close, decimals] = [undefined as number | undefined, undefined as number | undefined, 0];
-
-  let points = 0;
+  let [newest, decimals, points] = [{} as Values, 0, 0];
+  let days: Candles | undefined;
+  let listed: Listed | undefined;
 
   function draw() {
-    const [text, tone] = format.change(price, close);
+    const price = priceOf(newest);
+    const [text, tone] = format.change(price, closeBefore(days, listed, newest.time));
     update(last, price === undefined && points ? `${points} points` : format.price(price, decimals));
     update(change, text);
     [change.className, line.className] = [tone, `spark ${tone}`];
@@ -65,16 +78,16 @@ function row(series: string, signal: AbortSignal) {
   subscribe<Message[], Message>({ series, interval: "500ms" }, signal, (received) => {
     const message =
       received.type === "error" ? undefined : received.type === "snapshot" ? received.data[0] : received.data;
-    price = (message && priceOf(message)) ?? price;
+    if (message) newest = merged(newest, message);
     decimals = Math.max(decimals, format.decimalsOf([message?.price ?? message?.bid]));
     points = Math.max(points, message?.points?.length ?? 0);
     draw();
   });
   void every(20_000, signal, async () => {
-    const closes = async (interval: string, limit: number) =>
-      (await ask<Candles>("candles", { series, interval, limit }, signal)).close;
-    show(line, spark(await closes("5m", 60)));
-    close = (await closes("1d", 2)).at(-2);
+    const candles = (interval: string, limit: number) => ask<Candles>("candles", { series, interval, limit }, signal);
+    show(line, spark((await candles("5m", 60)).close));
+    listed ??= await describe(series, signal);
+    days = await candles("1d", 2);
     draw();
     const { movers } = await ask<{ movers: Mover[] }>("movers", { match: series }, signal);
     update(marks, series.slice(0, colon), ...tags(movers.find((one) => one.series === series)));
