@@ -161,6 +161,8 @@ class Conflator:
         self._roots = np.zeros(SOURCES_MAX, np.int32)
         self._rows = np.zeros(SLICE_ROWS + POINTS_MAX + 1, NEWEST)
         self._groups = np.zeros(len(self._rows), np.int64)
+        # What one message counts as against the rate limit.
+        self.weight = 1.0
         self._next_source = 0
         self._spent_until_ns = 0
         self._collected_ns = 0
@@ -214,4 +216,4 @@ class Conflator:
 
     @property
     def _cost_ns(self) -> int:
-        return max(SECOND // self._table.policy.live_rate_max, 1)
+        return max(int(self.weight * SECOND) // self._table.policy.live_rate_max, 1)

@@ -5,6 +5,7 @@ import logging
 
 import numpy as np
 
+from lanes.access import Access
 from lanes.backfills import Backfills
 from lanes.conflation import Conflator, Messages
 from lanes.duplicates import Recent
@@ -61,6 +62,7 @@ class Engine:
         self.table = SeriesTable(policy, lanes=lanes, capacity=series_max)
         self.lanes = [Lane(number, lanes=lanes, ring_ticks=ring_ticks // lanes) for number in range(lanes)]
         self.notes = Notes()
+        self.access = Access(None, policy.owners)
         # The ticks that reach no lane.
         self.tally = Tally()
         self.conflator = Conflator(self.table)

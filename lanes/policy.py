@@ -38,6 +38,8 @@ class Policy:
     contiguous_sources: frozenset[str]
     # The sources that take only the symbols of their map.
     strict_sources: frozenset[str]
+    # The party that owns each source, for those whose settings say so.
+    owners: dict[str, str]
     derived: tuple[Formula, ...]
     live_rate_max: int
 

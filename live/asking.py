@@ -28,6 +28,10 @@ class ReadError(Exception):
         return {"error": {"code": self.code, "message": str(self)}}
 
 
+def needs_admin() -> ReadError:
+    return ReadError(403, "forbidden", "Changes and the details of the pipeline need an admin's token.")
+
+
 def bad(parameter: str, problem: object) -> ReadError:
     return ReadError(400, "bad_parameter", f"{parameter}: {problem}")
 
@@ -54,6 +58,10 @@ class Status(Asked, frozen=True, kw_only=True):
     """The counts of ticks, and the state of each lane and source. `trend` adds so many of the last seconds."""
 
     trend: Annotated[int, Meta(ge=0, le=SECONDS_MAX)] = 0
+
+
+class Whoami(Asked, frozen=True, kw_only=True):
+    """The party that the reader is confined to, if any, and the daemon's time."""
 
 
 class Series(Asked, frozen=True, kw_only=True):
@@ -147,7 +155,8 @@ class Delete(Span, frozen=True, kw_only=True):
 
 
 READS: dict[str, type[Asked]] = {
-    kind.__name__.lower(): kind for kind in (Series, Last, History, Asof, Candles, Movers, Gaps, Files, Rejects, Status)
+    kind.__name__.lower(): kind
+    for kind in (Series, Last, History, Asof, Candles, Movers, Gaps, Files, Rejects, Status, Whoami)
 }
 
 

@@ -1,7 +1,10 @@
-"""`series` and `gaps`: what there is, and what is missing from it."""
+"""`series`, `gaps` and `rejects`: what there is, and what is missing from it."""
 
 from typing import Any
 
+from msgspec import to_builtins
+
+from lanes.access import READER, prefix_of
 from lanes.names import subject_tail
 from lanes.reading import Listed
 from lanes.tick import LATEST, NEVER
@@ -19,7 +22,7 @@ def _describe(plant: Plant, listed: Listed) -> dict[str, Any]:
     return {
         "series": series,
         "class": chosen.name,
-        "subject": f"live.{chosen.name}.{subject_tail(series)}",
+        "subject": f"{prefix_of(party) if (party := READER.get()) else ''}live.{chosen.name}.{subject_tail(series)}",
         "first_seen": first_ns,
         "last_seen": last_ns,
         "description": description,
@@ -47,3 +50,13 @@ def gaps(plant: Plant, asked: asking.Gaps) -> dict[str, Any]:
     else:
         found = plant.archive.newest_gaps(from_ns, to_ns, asked.limit)
     return {"gaps": gap_fields(found)[::-1][: asked.limit]}
+
+
+def rejects(plant: Plant, asked: asking.Rejects) -> dict[str, Any]:
+    """A party sees those of its own sources. The bytes of another's may be of any symbol."""
+    sources = [asked.source]
+    if party := READER.get():
+        owners = plant.engine.access.owners.items()
+        sources = [source for source, owner in owners if owner == party and asked.source in (None, source)]
+    found = [group for source in sources for group in plant.archive.rejects(source, asked.reason)]
+    return {"rejects": to_builtins(sorted(found, key=lambda group: -group.count)[: asked.limit])}

@@ -89,8 +89,8 @@ def encode(name: str, reply: dict[str, Any], encoding: str) -> Encoded:
     """Outside JSON, `next` and `gaps` travel as headers, and in Arrow's metadata too."""
     if encoding == "json":
         return Encoded(to_json(reply), MEDIA_TYPES[encoding], {})
-    if name == "status":
-        raise bad("format", "status is not a table, so it only comes as json")
+    if name in ("status", "whoami"):
+        raise bad("format", f"{name} is not a table, so it only comes as json")
     table, gaps = _table(name, reply)
     few = gaps
     if len(gaps) > _HEADER_GAPS_MAX:

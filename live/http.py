@@ -1,23 +1,26 @@
 """The HTTP interface."""
 
 import ipaddress
-import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from lanes import fields
+from lanes.access import READER
 from lanes.tables import arrow_bytes
 from live import openapi, static
 from live.asking import READS, ReadError, Replay, convert
 from live.encoding import MEDIA_TYPES, to_json
+from live.gate import Gate, Need, TooFastError, party_of
 from live.loading import Loading
 from live.metrics import exposition
 from live.reads import Reads
 from live.sockets import Sockets
 from live.udf import Udf
+
+_PREFLIGHT = {"Access-Control-Allow-Headers": "Authorization", "Access-Control-Max-Age": "600"}
 
 
 def _json(body: object, status: int = 200) -> web.Response:
@@ -35,33 +38,34 @@ def _parameters(request: web.Request) -> dict[str, str]:
     return {key: value for key, value in request.query.items() if value}
 
 
-def application(
-    reads: Reads, sockets: Sockets, loading: Loading, *, host: str, origins: Collection[str], key: str,
-    problem: Callable[[], str | None],
-) -> web.Application:  # fmt: skip
-    """`origins` are the other web origins that may read. `problem` says why no ticks are taken, or gives None.
+def _guard(gate: Gate, needs: Mapping[tuple[str, str], Need], origins: Collection[str]) -> Middleware:
+    """`origins` are the other web origins that may read."""
 
-    The `key`, which lies in the data folder, lets a command make changes through an address that is not loopback.
-    """
-    is_private, udf = is_loopback(host), Udf(reads)
-
-    def check(request: web.Request, origin: str | None) -> None:
+    def check(request: web.Request, origin: str | None, need: Need) -> None:
         # A web page can point a name of its own at loopback, and would then count as the same origin.
-        if is_private and not is_loopback(request.host.rpartition(":")[0].strip("[]") or request.host):
+        if gate.is_open and not is_loopback(request.host.rpartition(":")[0].strip("[]") or request.host):
             raise ReadError(403, "foreign_host", "This daemon listens on loopback, and answers only to that name.")
-        if origin and origin.partition("://")[2] != request.host and (origin not in origins or request.method != "GET"):
+        if origin and origin.partition("://")[2] != request.host and (origin not in origins or need == "admin"):
             raise ReadError(
-                403, "foreign_origin", "Pages of another origin may not read. The setting origins allows some."
+                403, "foreign_origin", "Pages of another origin may not do this. The setting origins lets some read."
             )
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        origin = request.headers.get("Origin")
+        origin, need = request.headers.get("Origin"), needs.get((request.method, request.path), "reader")
         try:
-            check(request, origin)
-            response = await handler(request)
+            check(request, origin, need)
+            if request.method == "OPTIONS" and origin in origins:
+                response: web.StreamResponse = web.Response(status=204, headers=_PREFLIGHT)
+            else:
+                with READER.set(party_of(gate.admit(request, need))):
+                    response = await handler(request)
         except ReadError as error:
             response = _json(error.body, error.status)
+            if isinstance(error, TooFastError):
+                response.headers["Retry-After"] = str(error.retry_s)
+            elif error.status == 401:
+                response.headers["WWW-Authenticate"] = "Bearer"
         except web.HTTPClientError as error:
             code, message = error.reason.lower().replace(" ", "_"), f"{request.method} {request.path}: {error.reason}"
             response = _json(ReadError(error.status, code, message).body, error.status)
@@ -73,9 +77,19 @@ def application(
                 )
         return response
 
+    return guard
+
+
+def application(
+    reads: Reads, sockets: Sockets, loading: Loading, gate: Gate, *, origins: Collection[str],
+    problem: Callable[[], str | None],
+) -> web.Application:  # fmt: skip
+    """`problem` says why no ticks are taken, or gives None."""
+    udf = Udf(reads)
+
     async def healthz(_: web.Request) -> web.Response:
         if why := problem():
-            raise ReadError(503, "not_ready", why)
+            raise ReadError(503, "not_ready", why if gate.is_open else "No ticks are being taken. `status` says why.")
         return _json({"status": "ok"})
 
     async def metrics(_: web.Request) -> web.Response:
@@ -93,23 +107,10 @@ def application(
         body, media_type, headers = await reads.answer(request.path.removeprefix("/api/"), _parameters(request))
         return web.Response(body=body, content_type=media_type, headers=headers)
 
-    def check_may_change(request: web.Request) -> None:
-        has_key = secrets.compare_digest(
-            request.headers.get("Authorization", "").encode(errors="replace"), f"Bearer {key}".encode()
-        )
-        if not has_key and (not is_private or request.headers.get("Origin") in origins):
-            raise ReadError(403, "forbidden", "Changes need a daemon that listens on loopback, or its data folder.")
-
-    async def load(request: web.Request) -> web.StreamResponse:
-        check_may_change(request)
-        return await loading.serve(request)
-
     async def replay(request: web.Request) -> web.Response:
-        check_may_change(request)
         return _json(await loading.replay(convert(_parameters(request), Replay)))
 
     async def delete(request: web.Request) -> web.Response:
-        check_may_change(request)
         return _json(await reads.delete(_parameters(request)))
 
     async def datafeed(request: web.Request) -> web.Response:
@@ -120,23 +121,23 @@ def application(
             # A chart looks for these words, in a reply that succeeds.
             return _json({"s": "error", "errmsg": "unknown_symbol" if error.status == 404 else str(error)})
 
-    app = web.Application(middlewares=[guard])
-    gets: dict[str, Handler] = {
-        "/healthz": healthz,
-        "/metrics": metrics,
-        "/openapi.json": describe,
-        "/ws": sockets.serve,
-        "/api/load": load,
-    }
-    gets |= dict.fromkeys(static.FILES, static.serve)
-    gets |= dict.fromkeys(("/schema/tick.json", "/schema/tick.arrow"), tick_schema)
-    gets |= {f"/api/{name}": read for name in READS} | {f"/udf/{name}": datafeed for name in openapi.UDF}
-    app.add_routes(
-        [
-            *(web.get(path, handler, allow_head=False) for path, handler in gets.items()),
-            web.post("/api/rejects/replay", replay),
-            web.delete("/api/history", delete),
-        ]
-    )
+    routes: list[tuple[str, Iterable[str], Need, Handler]] = [
+        ("GET", ["/healthz"], "nothing", healthz),
+        ("GET", static.FILES, "nothing", static.serve),
+        ("GET", ["/openapi.json"], "reader", describe),
+        ("GET", ["/schema/tick.json", "/schema/tick.arrow"], "reader", tick_schema),
+        ("GET", ["/ws"], "reader", sockets.serve),
+        ("GET", [f"/api/{name}" for name in READS], "reader", read),
+        ("GET", [f"/udf/{name}" for name in openapi.UDF], "reader", datafeed),
+        ("GET", ["/metrics"], "metrics", metrics),
+        ("GET", ["/api/load"], "admin", loading.serve),
+        ("POST", ["/api/rejects/replay"], "admin", replay),
+        ("DELETE", ["/api/history"], "admin", delete),
+    ]
+    needs = {(method, path): need for method, paths, need, _ in routes for path in paths}
+    app = web.Application(middlewares=[_guard(gate, needs, origins)])
+    for method, paths, _, serve in routes:
+        for path in paths:
+            app.router.add_route(method, path, serve)
     app.on_shutdown.append(sockets.close)
     return app

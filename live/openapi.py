@@ -61,4 +61,10 @@ def document() -> dict[str, Any]:
     paths = {path: {"get": operation} for path, operation in gets.items()}
     paths["/api/history"]["delete"] = _operation(asking.Delete.__doc__ or "", _parameters(asking.Delete), json)
     paths["/api/rejects/replay"] = {"post": _operation(asking.Replay.__doc__ or "", _parameters(asking.Replay), json)}
-    return {"openapi": "3.1.0", "info": {"title": "ticklane", "version": version("ticklane")}, "paths": paths}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "ticklane", "version": version("ticklane")},
+        "paths": paths,
+        "components": {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+        "security": [{"token": []}, {}],
+    }

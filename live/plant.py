@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from lanes.access import READER
 from lanes.engine import Engine
 from lanes.grid import FIRST_NS, LAST_NS
 from lanes.kernel import Bools, Records, brief
@@ -102,15 +103,24 @@ class Plant:
     def class_of(self, head: int) -> Class:
         return self.engine.table.policy.class_of(self.name(head))
 
+    def sees(self, series: str) -> bool:
+        """Every way from a name or a pattern to a series asks this, so a hidden one is like one that does not exist."""
+        return self.engine.access.sees(READER.get(), series)
+
+    def find(self, series: str) -> int | None:
+        return self.engine.table.find(series) if self.sees(series) else None
+
     def head(self, series: str) -> int:
         table = self.engine.table
-        if (head := table.find(series)) is not None:
+        if (head := self.find(series)) is not None:
             return head
-        if self.archive.find(series, 1, exact=True):
+        if self.sees(series) and self.archive.find(series, 1, exact=True):
             return table.intern(Name(series, None))
         names = [found.series for found in self.archive.find("*", _SUGGESTIONS_FROM_MAX)]
         names += [name.series for name in table.names[-_SUGGESTIONS_FROM_MAX:]]
-        spelled = {part.casefold(): name for name in names for part in (name, name.partition(":")[2])}
+        spelled = {
+            part.casefold(): name for name in filter(self.sees, names) for part in (name, name.partition(":")[2])
+        }
         near = dict.fromkeys(spelled[match] for match in difflib.get_close_matches(series.casefold(), spelled, 3))
         advice = f"Did you mean {' or '.join(near)}?" if near else "A series is written source:symbol."
         raise ReadError(404, "unknown_series", f"series: there is no {series}. {advice}")
@@ -132,12 +142,14 @@ class Plant:
             found = {listed.series: listed for listed in self.archive.find(match, most + 1, exact=is_exact)}
         except ArchiveError:
             # Memory has every series that has ticks, unless earlier runs or files have stored some.
-            if self.has_past:
+            if self.has_past and not (is_exact and self.find(match) is not None):
                 raise
         pattern, table = any_of([match]), self.engine.table
         for name in [Name(match, None)] * (table.find(match) is not None) if is_exact else table.names[:]:
             if name.point is None and name.series not in found and pattern.fullmatch(name.series):
                 found[name.series] = Listed(name.series, None, None)
+        if READER.get():
+            found = {series: listed for series, listed in found.items() if self.sees(series)}
         if len(found) > most:
             raise ReadError(413, "too_large", f"match: more than {most:,} series match. Narrow the pattern.")
         return found
@@ -145,12 +157,12 @@ class Plant:
     def search(self, match: str, text: str, most: int) -> list[Listed]:
         """While the store is away, the series in memory are searched."""
         try:
-            return self.archive.search(match, text, most)
+            return [listed for listed in self.archive.search(match, text, most) if self.sees(listed.series)]
         except ArchiveError:
             self.may_wait()
         pattern, names = any_of([match]), (name.series for name in self.engine.table.names[:] if name.point is None)
         found = (series for series in names if text.casefold() in series.casefold() and pattern.fullmatch(series))
-        return [Listed(series, None, None) for series in heapq.nsmallest(most, found)]
+        return [Listed(series, None, None) for series in heapq.nsmallest(most, filter(self.sees, found))]
 
     def stored_first_ns(self, head: int) -> int:
         """Give a time before which earlier runs and files have stored nothing of a series."""
@@ -257,7 +269,7 @@ def gap_fields(gaps: list[Gap]) -> list[dict[str, object]]:
             "source": gap.source,
             "symbol": gap.symbol,
             "reason": gap.reason,
-            "count": gap.count,
+            "count": gap.count if gap.symbol or not READER.get() else None,
         }
         for gap in sorted(gaps, key=lambda gap: gap.from_ns)
     ]

@@ -1,6 +1,7 @@
 """The one implementation behind every way of reading."""
 
 import asyncio
+import contextvars
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from msgspec import structs, to_builtins
 
+from lanes.access import READER
 from lanes.kernel import Int64s
 from lanes.reading import ArchiveError
 from lanes.table import TableFullError
@@ -25,6 +27,7 @@ from live.plant import NeedsStoreError, Plant
 CONNECTIONS = 4
 TIME_LIMIT_S = 10
 _WAITING_MAX = 1_000
+_PIPELINE = ("status", "files")
 
 type Remove = Callable[[int, Int64s, int, int], Awaitable[int]]
 
@@ -49,8 +52,10 @@ class Reads:
             raise ReadError(
                 404, "unknown_read", f"There is no read named {name[:100]!r}. There are: {', '.join(READS)}"
             )
+        if name in _PIPELINE and READER.get():
+            raise asking.needs_admin()
         asked = asking.convert(parameters, READS[name])
-        if name == "status":
+        if name in ("status", "whoami"):
             return self._fit(name, asked, size_limit)
         return await self.run(lambda: self._fit(name, asked, size_limit))
 
@@ -66,7 +71,9 @@ class Reads:
             self._waiting += 1
             try:
                 deadline = time.monotonic() + TIME_LIMIT_S
-                return await asyncio.get_running_loop().run_in_executor(self._threads, self._patiently, work, deadline)
+                return await asyncio.get_running_loop().run_in_executor(
+                    self._threads, contextvars.copy_context().run, self._patiently, work, deadline
+                )
             finally:
                 self._waiting -= 1
         except ArchiveError as error:
@@ -135,7 +142,9 @@ class Reads:
             case asking.Gaps():
                 return catalogue.gaps(self.plant, asked)
             case asking.Rejects():
-                return {"rejects": to_builtins(self.plant.archive.rejects(asked.source, asked.reason)[: asked.limit])}
+                return catalogue.rejects(self.plant, asked)
+            case asking.Whoami():
+                return {"party": READER.get(), "time": self.plant.clock()}
             case asking.Files():
                 return {"files": to_builtins(self.plant.archive.files(asked.source, asked.limit))}
             case asking.Status(trend=seconds) if seconds:

@@ -14,15 +14,17 @@ import orjson
 from aiohttp import WSMsgType, web
 from msgspec import Struct
 
+from lanes.access import READER
 from lanes.bars import Bars
 from lanes.grid import FIRST_NS, LAST_NS
 from lanes.names import any_of
 from lanes.units import SECOND, duration_ns
 from live import asking
-from live.asking import ReadError, bad
+from live.asking import ReadError, bad, needs_admin
 from live.candles import COLUMNS, Chart
 from live.encoding import to_json
 from live.frames import Frames
+from live.gate import PROTOCOL, Gate, party_of, presented
 from live.plant import gap_fields
 from live.reads import Reads
 
@@ -75,6 +77,7 @@ class _Subscription:
     label: bytes
     pattern: re.Pattern[str] | None
     pace_s: float
+    party: str | None
     waiting: dict[int, Any] = field(default_factory=dict)
     heads: set[int] = field(default_factory=set)
     wake: asyncio.Event = field(default_factory=asyncio.Event)
@@ -85,10 +88,26 @@ class _Subscription:
         self.wake.set()
 
 
+@dataclass(eq=False, slots=True)
+class _Client:
+    """`grants` is what its party's subscriptions were started under."""
+
+    link: web.WebSocketResponse
+    digest: bytes
+    party: str | None
+    grants: object
+    running: dict[str, tuple[Subscribe, asyncio.Task[None]]] = field(default_factory=dict)
+
+    def cancel(self) -> None:
+        for _, task in self.running.values():
+            task.cancel()
+
+
 class Sockets:
     """Owned by the main thread's event loop, but for `hand_over`."""
 
-    def __init__(self, reads: Reads) -> None:
+    def __init__(self, reads: Reads, gate: Gate) -> None:
+        self._gate = gate
         self._reads = reads
         self._plant = reads.plant
         self._loop = asyncio.get_running_loop()
@@ -97,7 +116,8 @@ class Sockets:
         self._growing: dict[_Subscription, int] = {}
         self._handed: deque[Frames] = deque(maxlen=_HANDED_SLICES_MAX)
         self._is_called = False
-        self._open: set[web.WebSocketResponse] = set()
+        self._open: set[_Client] = set()
+        self._closing: set[asyncio.Task[bool]] = set()
 
     def hand_over(self, frames: Frames) -> None:
         """Take live messages from the receive thread."""
@@ -107,13 +127,30 @@ class Sockets:
                 self._is_called = True
                 self._loop.call_soon_threadsafe(self._deliver)
 
+    def review(self) -> None:
+        """Follow a change of access: end the links that have lost theirs, and start anew those whose routes differ."""
+        for client in self._open:
+            grants = self._plant.engine.access.grants(client.party)
+            try:
+                if party_of(self._gate.identify(client.digest)) != client.party:
+                    raise needs_admin()
+            except ReadError:
+                client.cancel()
+                self._closing.add(task := asyncio.create_task(client.link.close(code=1008, drain=False)))
+                task.add_done_callback(self._closing.discard)
+                continue
+            if grants != client.grants:
+                client.grants = grants
+                for name, (asked, _) in list(client.running.items()):
+                    self._start(client, name, asked)
+
     async def close(self, _: web.Application) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*(link.close(code=1001, drain=False) for link in self._open)), 1)
+            await asyncio.wait_for(asyncio.gather(*(one.link.close(code=1001, drain=False) for one in self._open)), 1)
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         link = web.WebSocketResponse(
-            compress=False, heartbeat=60, max_msg_size=4_096, writer_limit=_SEND_BUFFER_BYTES // 2
+            protocols=[PROTOCOL], compress=False, heartbeat=60, max_msg_size=4_096, writer_limit=_SEND_BUFFER_BYTES // 2
         )
         await link.prepare(request)
         if request.transport:
@@ -121,36 +158,43 @@ class Sockets:
                 socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES
             )
             request.transport.set_write_buffer_limits(_SEND_BUFFER_BYTES // 2)
-        tasks: dict[str, asyncio.Task[None]] = {}
-        self._open.add(link)
+        client = _Client(link, presented(request), READER.get(), self._plant.engine.access.grants(READER.get()))
+        self._open.add(client)
         try:
             if request.query:
-                await self._obey(link, tasks, dict(request.query))
+                await self._obey(client, dict(request.query))
             async for message in link:
                 if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
-                    await self._obey(link, tasks, message.data)
+                    await self._obey(client, message.data)
         except ConnectionError:
             pass
         finally:
-            self._open.discard(link)
-            for task in tasks.values():
-                task.cancel()
+            self._open.discard(client)
+            client.cancel()
         return link
 
-    async def _obey(self, link: web.WebSocketResponse, tasks: dict[str, asyncio.Task[None]], request: Any) -> None:
+    async def _obey(self, client: _Client, request: Any) -> None:
         try:
+            while wait_s := self._gate.spend(token := self._gate.identify(client.digest)):
+                await asyncio.sleep(wait_s)
+            if party_of(token) != client.party:
+                raise needs_admin()
             asked = asking.convert(request if isinstance(request, dict) else asking.json_object(request), Subscribe)
             name = asked.id or asked.series or asked.match or ""
-            if old := tasks.pop(name, None):
-                old.cancel()
-            if asked.op == "subscribe":
-                if len(tasks) >= SUBSCRIPTIONS_MAX:
-                    raise ReadError(429, "too_many", f"A connection has at most {SUBSCRIPTIONS_MAX:,} subscriptions.")
-                tasks[name] = asyncio.create_task(self._run(link, name, asked))
+            if asked.op == "subscribe" and name not in client.running and len(client.running) >= SUBSCRIPTIONS_MAX:
+                raise ReadError(429, "too_many", f"A connection has at most {SUBSCRIPTIONS_MAX:,} subscriptions.")
+            self._start(client, name, asked)
         except ReadError as error:
-            await link.send_frame(to_json({"type": "error"} | error.body), WSMsgType.TEXT)
+            await client.link.send_frame(to_json({"type": "error"} | error.body), WSMsgType.TEXT)
 
-    async def _run(self, link: web.WebSocketResponse, name: str, asked: Subscribe) -> None:
+    def _start(self, client: _Client, name: str, asked: Subscribe) -> None:
+        if old := client.running.pop(name, None):
+            old[1].cancel()
+        if asked.op == "subscribe":
+            client.running[name] = asked, asyncio.create_task(self._run(client.link, client.party, name, asked))
+
+    async def _run(self, link: web.WebSocketResponse, party: str | None, name: str, asked: Subscribe) -> None:
+        READER.set(party)
         with contextlib.suppress(ConnectionError):
             try:
                 try:
@@ -158,7 +202,7 @@ class Sockets:
                 except ValueError as error:
                     raise bad("interval", error) from None
                 pattern = None if asked.match is None else any_of([asked.match])
-                own = _Subscription(asked, orjson.dumps(name), pattern, min(pace_s, 86_400))
+                own = _Subscription(asked, orjson.dumps(name), pattern, min(pace_s, 86_400), party)
                 await (self._stream_candles if asked.candles else self._stream_ticks)(link, own)
             except ReadError as error:
                 await link.send_frame(to_json({"type": "error", "id": name} | error.body), WSMsgType.TEXT)
@@ -251,12 +295,11 @@ class Sockets:
             self._by_head[head].add(own)
 
     def _grow(self) -> None:
-        names = self._plant.engine.table.names
+        names, access = self._plant.engine.table.names, self._plant.engine.access
         for own, start in self._growing.items():
             if own.pattern and start < (end := len(names)):
-                self._listen(
-                    own, [n for n in range(start, end) if not names[n].point and own.pattern.fullmatch(names[n].series)]
-                )
+                new = (n for n in range(start, end) if not names[n].point and own.pattern.fullmatch(names[n].series))
+                self._listen(own, [head for head in new if access.sees(own.party, names[head].series)])
                 self._growing[own] = end
 
     def _deliver(self) -> None:

@@ -14,11 +14,14 @@ from lanes.kernel import Int64s
 from lanes.stamps import Stamps
 from lanes.tick import Ticks
 from lanes.units import MS, SECOND
+from live.copies import Copier
 from live.frames import Framer, Frames
 
 # The event loop's timers count in milliseconds.
 _TIMER_MIN_NS = MS
 _CONGESTED_WAIT_NS = 5 * MS
+# A party's copy needs no encoding, so it counts as this much of a message, averaged over so many.
+_COPY_WEIGHT, _WEIGHED_MESSAGES = 0.25, 200
 
 
 class Outlet(Protocol):
@@ -42,6 +45,7 @@ class Subjects:
         self.listener: Callable[[Frames], None] = lambda frames: None
         self._engine = engine
         self._framer = Framer(engine.table)
+        self._copier: Copier | None = None
         self._outlet: Outlet | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_ns = 0
@@ -92,11 +96,24 @@ class Subjects:
             self._outlet.write(frames.data)
             self.listener(frames)
             self.sent += len(frames.payloads)
+            if self._engine.access.parties:
+                self._send_copies(self._outlet, frames)
+            else:
+                self._engine.conflator.weight = 1
         for lane, age_ns in zip(self._engine.lanes, ages_ns.tolist(), strict=True):
             lane.meter.published(age_ns)
         if self._engine.table.policy.derived and self._derived.observe(messages.rows["slot"]) and not self._is_deriving:
             self._is_deriving = True
             asyncio.get_running_loop().call_soon(self._derive)
+
+    def _send_copies(self, outlet: Outlet, frames: Frames) -> None:
+        if not self._copier or self._copier.access is not self._engine.access:
+            self._copier = Copier(self._engine.table, self._engine.access)
+        before, conflator = self._copier.copies, self._engine.conflator
+        for data in self._copier.copy(frames):
+            outlet.write(data)
+        weight = 1 + _COPY_WEIGHT * (self._copier.copies - before) / len(frames.payloads)
+        conflator.weight += (weight - conflator.weight) * min(len(frames.payloads) / _WEIGHED_MESSAGES, 1)
 
     def _derive(self) -> None:
         self._is_deriving, now_ns = False, time.time_ns()

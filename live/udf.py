@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lanes.access import READER
 from lanes.grid import FIRST_NS, LAST_NS, Grid
 from lanes.reading import Listed
 from lanes.session import Session
@@ -52,7 +53,10 @@ class Udf:
         self._plant = reads.plant
 
     def config(self, _: Mapping[str, str]) -> dict[str, Any]:
-        sources = [{"value": name, "name": name, "desc": name} for name in sorted(self._plant.engine.table.sources)]
+        names = set(self._plant.engine.table.sources)
+        if READER.get():
+            names = {series.partition(":")[0] for series in self._plant.matching("*", asking.LISTED_MAX)}
+        sources = [{"value": name, "name": name, "desc": name} for name in sorted(names)]
         return {
             "supported_resolutions": RESOLUTIONS,
             "supports_search": True,
@@ -144,7 +148,7 @@ class Udf:
     def _head(self, query: Mapping[str, str]) -> int:
         """Find a series. A chart may upper-case its name, or leave the source out."""
         name = asking.convert({"series": query.get("symbol", "")}, asking.Last).series or ""
-        if self._plant.engine.table.find(name) is None:
+        if self._plant.find(name) is None:
             names = self._plant.matching("*", asking.LISTED_MAX)
             alike = [
                 found for found in names if name.casefold() in (found.casefold(), found.partition(":")[2].casefold())

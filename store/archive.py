@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import psycopg
 
+from lanes.access import READER
 from lanes.bars import Bars
 from lanes.candle import Candles
 from lanes.grid import Grid
@@ -15,12 +16,17 @@ from lanes.reading import ArchiveError, Listed, Query
 from lanes.table import SeriesTable
 from lanes.tick import Ticks
 from lanes.units import DAY
-from store import levels, loads, minutes, notes, rejects, ticks
+from store import levels, loads, minutes, notes, rejects, ticks, views
 from store.database import Database, Session
 from store.errors import StoreAwayError, StoreRefusedError
 from store.schema import Connection, scalar
 
 _LIKE = str.maketrans({"*": "%", "?": "_", "%": r"\%", "_": r"\_", "\\": r"\\"})
+_PARTY = "%(party)s::text"
+
+
+def _seen() -> str:
+    return views.seen_by(_PARTY) if READER.get() else "ticklane_private.series"
 
 
 class StoreArchive:
@@ -34,27 +40,29 @@ class StoreArchive:
 
     def find(self, pattern: str, most: int, *, exact: bool = False) -> list[Listed]:
         source, _, symbol = pattern.partition(":")
-        where = "(source, symbol) = (%s, %s)" if exact else "source || ':' || symbol like %s"
+        where = "(source, symbol) = (%(source)s, %(symbol)s)" if exact else "source || ':' || symbol like %(match)s"
         query = f"""select source || ':' || symbol collate "C", first_ns, last_ns, description, tick_size
-            from ticklane_private.series
-            where {where} order by 1 limit %s"""
-        parameters = [source, symbol, most] if exact else [pattern.translate(_LIKE), most]
+            from {_seen()} s where {where} order by 1 limit %(most)s"""
+        parameters = {"source": source, "symbol": symbol, "match": pattern.translate(_LIKE), "most": most}
+        parameters["party"] = READER.get()
         return self._ask(lambda connection: [Listed(*row) for row in connection.execute(query, parameters)])
 
     def search(self, pattern: str, text: str, most: int) -> list[Listed]:
-        query = """select name, first_ns, last_ns, description, tick_size
-            from ticklane_private.series cross join lateral (
+        query = f"""select name, first_ns, last_ns, description, tick_size
+            from {_seen()} s cross join lateral (
                 select source || ':' || symbol as name, strpos(lower(symbol), lower(%(text)s)) as at) as found
             where name like %(match)s and strpos(lower(concat(name, ' ', description)), lower(%(text)s)) > 0
             order by at <> 1, at = 0, length(symbol) > length(%(text)s), description is null, name collate "C"
             limit %(most)s"""
-        parameters = {"match": pattern.translate(_LIKE), "text": text, "most": most}
+        parameters = {"match": pattern.translate(_LIKE), "text": text, "most": most, "party": READER.get()}
         return self._ask(lambda connection: [Listed(*row) for row in connection.execute(query, parameters)])
 
     def newest_gaps(self, from_ns: int, to_ns: int, most: int) -> list[Gap]:
-        query = """select from_ns, to_ns, reason, source, symbol, count from ticklane.gaps
-            where to_ns > %s and from_ns < %s order by to_ns desc limit %s"""
-        return self._ask(lambda connection: [Gap(*row) for row in connection.execute(query, [from_ns, to_ns, most])])
+        query = f"""select from_ns, to_ns, reason, source, symbol, count from ticklane.gaps
+            where to_ns > %(from)s and from_ns < %(to)s and {views.concerns(_PARTY)}
+            order by to_ns desc limit %(most)s"""
+        parameters = {"from": from_ns, "to": to_ns, "most": most, "party": READER.get()}
+        return self._ask(lambda connection: [Gap(*row) for row in connection.execute(query, parameters)])
 
     def files(self, source: str | None, most: int) -> list[Entry]:
         return self._ask(lambda connection: loads.entries(connection, source, most))

@@ -12,7 +12,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from lanes.table import SeriesTable
-from store import ledger
+from store import access, ledger
 from store.errors import OccupiedError, StoreAwayError, StoreRefusedError
 from store.recovery import recover_candles
 from store.schema import Connection, Lock, holding, migrate
@@ -66,6 +66,7 @@ class Database:
                     if self._only_alone and (others := ledger.others(connection, self.who)):
                         raise OccupiedError(others)
                     started = ledger.start(connection, self.who, self._table.lanes)
+                access.save_owners(connection, self._table.policy.owners)
                 recover_candles(connection, self.who.instance, self._table, progress)
                 self.start = started
         ledger.check_fence(connection, self.who, self.start)

@@ -74,6 +74,7 @@ def end_blockers(connection: Connection, who: Identity) -> None:
 def others(connection: Connection, who: Identity) -> list[str]:
     """List the applications of every other run that is connected to the store."""
     query = """select application_name from pg_stat_activity where datname = current_database()
+        and usename not in (select name from ticklane_private.logins)
         and starts_with(application_name, 'ticklane ') and not starts_with(application_name, %s)"""
     return [name for (name,) in connection.execute(query, [who.application()])]
 

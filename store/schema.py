@@ -11,6 +11,7 @@ from typing import Any
 import psycopg
 from psycopg import sql
 
+from store import views
 from store.errors import StoreRefusedError
 
 log = logging.getLogger("ticklane")
@@ -26,14 +27,12 @@ class Lock(IntEnum):
     """Advisory locks. The high bytes spell `tickln`."""
 
     SCHEMA = 0x7469636B6C6E_0001
-    OWN_SERIES = 0x7469636B6C6E_0002
     START = 0x7469636B6C6E_0003
 
 
-def lock(connection: Connection, which: Lock, *, shared: bool = False) -> None:
+def lock(connection: Connection, which: Lock) -> None:
     """Hold a lock until the transaction ends."""
-    function = sql.SQL("pg_advisory_xact_lock_shared" if shared else "pg_advisory_xact_lock")
-    connection.execute(sql.SQL("select {}({})").format(function, int(which)))
+    connection.execute("select pg_advisory_xact_lock(%s)", [int(which)])
 
 
 @contextlib.contextmanager
@@ -96,6 +95,8 @@ def migrate(connection: Connection) -> None:
         for number, path in enumerate(MIGRATIONS[version:], version + 1):
             connection.execute(path.read_bytes())
             connection.execute("insert into ticklane_private.migrations values (%s)", [number])
+        if version < len(MIGRATIONS):
+            views.define(connection)
 
 
 def is_partitioned(connection: Connection) -> bool:

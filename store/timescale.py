@@ -25,7 +25,7 @@ from store.copy import Encoder
 from store.database import Database, Session
 from store.levels import Roller
 from store.rejects import revise, save_rejects
-from store.schema import TICKS, Connection, Lock, add_partitions, chunk_of, is_partitioned, lock, may_compress
+from store.schema import TICKS, Connection, add_partitions, chunk_of, is_partitioned, may_compress
 from store.sink import BATCH_ROWS_MAX, FILES, REPLAY, SAVE_CANDLES, Outcome, days_of
 from store.ticks import Removal, Removed, remove
 
@@ -212,7 +212,7 @@ class TimescaleSink:
         if batch.checked or not len(suspects):
             return np.ones(len(ticks), np.bool_)
         # A look-up only settles a duplicate if nobody else is writing the same series.
-        lock(connection, Lock.OWN_SERIES, shared=not foreign)
+        connection.execute(f"lock ticklane_private.turns in {'exclusive' if foreign else 'row share'} mode")
         return firsts(twins.fetch_near(connection, self._table, suspects), ticks)
 
     def _copy(self, connection: Connection, ticks: Ticks) -> None:

@@ -122,7 +122,7 @@ class Wire:
 
     def request(self, subject, payload):
         inbox, payload = (
-            f"inbox.{secrets.token_hex(4)}",
+            f"_INBOX.{secrets.token_hex(4)}",
             payload if isinstance(payload, bytes) else orjson.dumps(payload),
         )
         self.subscribe(inbox)

@@ -123,3 +123,23 @@ def test_the_pipeline_says_what_is_wrong_and_replays_rejects(daemon, wire, page,
     assert running.fetch("/api/rejects/replay", {"Origin": "https://other.example"}, method="POST")[0] == 403
     link.cut()
     expect(page.locator("#findings")).to_contain_text("The store is away")
+
+
+def test_a_party_signs_in_sees_only_its_series_and_is_signed_out_by_a_revocation(daemon, wire, page):
+    running = daemon()
+    wire.publish({"symbol": "HIDDEN", "price": 1}, {"symbol": "OPEN", "price": 2})
+    running.settle(2)
+    running.command("route", "add", "acme/fx", "x:O*")
+    token = running.command("token", "create", "acme/fx").stdout.strip()
+    wait_for(lambda: running.fetch("/api/series")[0] == 401)
+    visit(page, running)
+    for text, outcome in (("tl_wrong", "not valid"), (token, "x:OPEN")):
+        page.get_by_label("Token").fill(text)
+        page.keyboard.press("Enter")
+        expect(page.locator("main")).to_contain_text(outcome)
+    wait_for(lambda: wire.publish({"symbol": "OPEN", "price": 3}) or page.inner_text(".last") == "3.00")
+    expect(page.locator("#health")).to_have_text("acme/fx")
+    assert not re.search("HIDDEN|Pipeline", page.inner_text("body"))
+    assert token not in page.url
+    running.command("token", "revoke", token)
+    expect(page.locator("h1")).to_have_text("Sign in")

@@ -19,14 +19,16 @@ COMMAND = (sys.executable, "-P", "-m", "ticklane")
 _PR_SET_PDEATHSIG = 1
 
 
-def is_ready(url: str) -> bool:
+def is_ready(endpoint: api.Endpoint) -> bool:
     with contextlib.suppress(TicklaneError):
-        return bool(api.get_json(url, "status")["links"]["nats"] == "ok")
+        return bool(api.get_json(endpoint, "status")["links"]["nats"] == "ok")
     return False
 
 
 @contextlib.contextmanager
-def daemon(options: Mapping[str, str | None], url: str, log_path: Path, *, store: str | None = None) -> Iterator[None]:
+def daemon(
+    options: Mapping[str, str | None], endpoint: api.Endpoint, log_path: Path, *, store: str | None = None
+) -> Iterator[None]:
     """The `store` goes through the environment, which the process list hides."""
     environment = os.environ | ({"TICKLANE_STORE": store} if store else {})
     command = [*COMMAND, "run", *(f"--{k}={v}" for k, v in options.items() if v)]
@@ -44,7 +46,7 @@ def daemon(options: Mapping[str, str | None], url: str, log_path: Path, *, store
     ):
         try:
             with Console(stderr=True).status("Starting a daemon. The first start also unpacks servers and compiles."):
-                while not is_ready(url):
+                while not is_ready(endpoint):
                     if child.poll() is not None:
                         raise TicklaneError(f"The daemon did not start: {log_path.read_text().splitlines()[-1]}")
                     time.sleep(0.1)

@@ -4,11 +4,11 @@ import sys
 
 import click
 
-from ticklane import feed_commands, load_commands, read_commands
+from ticklane import access_commands, feed_commands, load_commands, read_commands
 from ticklane.errors import TicklaneError
 from ticklane.options import Load, command, main
 
-__all__ = ["feed_commands", "load_commands", "main", "read_commands"]
+__all__ = ["access_commands", "feed_commands", "load_commands", "main", "read_commands"]
 
 
 @command

@@ -19,10 +19,10 @@ _PAGE_ROWS = 100_000
 
 
 def tables(
-    url: str, name: str, parameters: dict[str, Any], timeout: float
+    daemon: api.Endpoint, name: str, parameters: dict[str, Any], timeout: float
 ) -> Iterator[tuple[Table, list[dict[str, Any]]]]:
     """Yield each page with its times as timestamps, and its gaps."""
-    for body, _ in api.pages(url, name, parameters | {"format": "arrow"}, timeout=timeout):
+    for body, _ in api.pages(daemon, name, parameters | {"format": "arrow"}, timeout=timeout):
         table = pa.ipc.open_stream(body).read_all()
         fields = [
             field.with_type(pa.timestamp("ns", "UTC")) if field.name in api.TIMES else field for field in table.schema
@@ -33,9 +33,11 @@ def tables(
 class _Reads[T, S]:
     """The reads. `T` is a table and `S` the status, each either as it is or to be awaited."""
 
-    def __init__(self, url: str | None = None, *, timeout: float = 60) -> None:
-        """`url` defaults to the daemon that the settings name."""
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/") if url else locate.http_url(settings.load())
+    def __init__(self, url: str | None = None, *, token: str | None = None, timeout: float = 60) -> None:
+        """`url` and `token` default to those of the settings."""
+        url = url and (url if "://" in url else f"http://{url}").rstrip("/")
+        self._daemon = locate.daemon(settings.load(token=token), url)
+        self.url = self._daemon.url
         self.timeout = timeout
 
     def series(self, match: str = "*", *, search: str | None = None, limit: int | None = None) -> T:
@@ -90,7 +92,7 @@ class _Reads[T, S]:
         raise NotImplementedError
 
     def _fetch(self, name: str, parameters: dict[str, Any]) -> Table:
-        pages = list(tables(self.url, name, parameters, self.timeout))
+        pages = list(tables(self._daemon, name, parameters, self.timeout))
         gaps = list({json.dumps(gap): gap for _, found in pages for gap in found}.values())
         if gaps:
             warnings.warn(GapWarning(gaps, "; ".join(map(api.describe_gap, gaps[:3]))), stacklevel=4)
@@ -104,7 +106,7 @@ class Client(_Reads[Table, dict[str, Any]]):
     """
 
     def status(self) -> dict[str, Any]:
-        found: dict[str, Any] = api.get_json(self.url, "status")
+        found: dict[str, Any] = api.get_json(self._daemon, "status")
         return found
 
     def _table(self, name: str, **parameters: Any) -> Table:
@@ -115,7 +117,7 @@ class AsyncClient(_Reads[Awaitable[Table], Awaitable[dict[str, Any]]]):
     """The same reads as Client's, to be awaited."""
 
     def status(self) -> Awaitable[dict[str, Any]]:
-        return asyncio.to_thread(api.get_json, self.url, "status")
+        return asyncio.to_thread(api.get_json, self._daemon, "status")
 
     def _table(self, name: str, **parameters: Any) -> Awaitable[Table]:
         return asyncio.to_thread(self._fetch, name, parameters)

@@ -16,6 +16,7 @@ from msgspec import structs
 
 from feeds.link import Broker
 from live import http
+from live.gate import Gate
 from live.loading import Loading
 from live.sockets import Sockets
 from store.database import NOT_TRIED, connection_options
@@ -92,7 +93,8 @@ class Daemon:
             await self._warm_up()
             # A store that answers is migrated, or refused, before the first tick.
             deadline = loop.time() + _STORE_WAIT_S
-            while pipeline.keeper.session.problem == NOT_TRIED and loop.time() < deadline:
+            sessions = pipeline.keeper.session, pipeline.porter.session
+            while any(session.problem == NOT_TRIED for session in sessions) and loop.time() < deadline:
                 if await self._ends_within(0.01):
                     break
             if not self._ending.is_set():
@@ -161,13 +163,29 @@ class Daemon:
     ) -> None:
         reads = make_reads(pipeline)
         stack.callback(reads.close)
-        sockets, requests = Sockets(reads), Requests(broker, reads)
+        host, port = self._settings.address
+        engine, loop = pipeline.engine, asyncio.get_running_loop()
+        gate = Gate(lambda: engine.access, self._key, is_private=http.is_loopback(host))
+        sockets, requests, has_parties = Sockets(reads, gate), Requests(broker, reads), asyncio.Event()
         pipeline.subjects.listener = sockets.hand_over
-        answering = asyncio.create_task(requests.run())
-        answering.add_done_callback(
-            lambda task: None if task.cancelled() else fail(task.exception() or AssertionError())
-        )
-        stack.callback(answering.cancel)
+
+        def follow_access() -> None:
+            sockets.review()
+            if engine.access.parties:
+                has_parties.set()
+
+        async def answer_parties() -> None:
+            """A broker that serves no parties need not allow their subjects."""
+            await has_parties.wait()
+            await Requests(broker, reads, for_parties=True).run()
+
+        follow_access()
+        pipeline.following.on_change = lambda: loop.is_closed() or loop.call_soon_threadsafe(follow_access)
+        for answering in map(asyncio.create_task, (requests.run(), answer_parties())):
+            answering.add_done_callback(
+                lambda task: None if task.cancelled() else fail(task.exception() or AssertionError())
+            )
+            stack.callback(answering.cancel)
 
         def problem() -> str | None:
             if self._ending.is_set():
@@ -176,13 +194,10 @@ class Daemon:
                 return mask(f"No ticks are being taken from NATS: {pipeline.receiver.problem or 'still starting'}")
             return None
 
-        host, port = self._settings.address
         greeting = {"version": version("ticklane"), "application": pipeline.who.application()}
         self._loading = Loading(lambda: LocalIntake(pipeline.storing), greeting)
-        app = http.application(
-            reads, sockets, self._loading, host=host, origins=self._settings.origins, key=self._key, problem=problem
-        )
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        app = http.application(reads, sockets, self._loading, gate, origins=self._settings.origins, problem=problem)
+        runner = web.AppRunner(app, access_log=None, logger=logs.without_detail(), shutdown_timeout=1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         try:
@@ -193,6 +208,8 @@ class Daemon:
                 f"http: cannot listen on {self._settings.http}: {cause}. Pass another --http."
             ) from None
         log.info("Serving HTTP on http://%s", self._settings.http)
+        if not http.is_loopback(host):
+            log.info("That is not loopback, so readers need a token. `ticklane token create --admin` makes one")
 
     def _on_hangup(self) -> None:
         self._tasks.add(task := asyncio.create_task(self._reload()))
@@ -217,6 +234,7 @@ class Daemon:
             if pipeline := self._pipeline:
                 await asyncio.to_thread(pipeline.engine.table.apply, new.policy())
                 pipeline.settings, pipeline.decoder.formats = self._settings, formats
+                await asyncio.to_thread(pipeline.following.take)
                 pipeline.retention.due.set()
                 locate.announce(self._settings, self._private_urls, self._key)
             log.info("Reloaded the policy")

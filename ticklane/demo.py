@@ -39,7 +39,7 @@ def _daemon(folder: Path) -> Iterator[settings.Settings]:
     (folder / "nats").mkdir()
     (folder / "nats/nats-server.port").write_text(str(free_port()))
     chosen = {"data": str(folder), "http": f"127.0.0.1:{free_port()}", "name": "demo"}
-    with child.daemon(chosen, f"http://{chosen['http']}", folder / "daemon.log"):
+    with child.daemon(chosen, api.Endpoint(f"http://{chosen['http']}"), folder / "daemon.log"):
         yield settings.parse("", chosen)
 
 
@@ -153,7 +153,7 @@ async def _play(chosen: settings.Settings, market: synthetic.Market, seconds: fl
                 while not feeding.done() and (seconds is None or time.monotonic() - started < seconds):
                     await asyncio.sleep(_SHOW_S)
                     trials.stall(trials.is_on("s"))
-                    status = await asyncio.to_thread(api.get_json, locate.http_url(chosen), "status")
+                    status = await asyncio.to_thread(api.get_json, locate.daemon(chosen), "status")
                     screen.update(_view(chosen, newest, status, trials), refresh=True)
             finally:
                 trials.stall(False)

@@ -53,9 +53,9 @@ def _writer(target: str) -> Iterator[Callable[[Any], None]]:
         draft.unlink(missing_ok=True)
 
 
-def export(url: str, match: str, target: str, span: dict[str, Any]) -> None:
+def export(daemon: api.Endpoint, match: str, target: str, span: dict[str, Any]) -> None:
     # A name that matches nothing is tried as a series, which gets it the daemon's suggestions.
-    listed = api.get_json(url, "series", match=match)["series"] or [{"series": match}]
+    listed = api.get_json(daemon, "series", match=match)["series"] or [{"series": match}]
     console, rows, said = Console(stderr=True), 0, set[str]()
     columns = (*Progress.get_default_columns(), TextColumn("{task.fields[rows]:,} ticks"))
     with _writer(target) as write, Progress(*columns, console=console, disable=not console.is_terminal) as progress:
@@ -64,7 +64,7 @@ def export(url: str, match: str, target: str, span: dict[str, Any]) -> None:
             source, _, symbol = entry["series"].partition(":")
             first_ns = None
             for table, gaps in client.tables(
-                url, "history", span | {"series": entry["series"], "limit": _PAGE_ROWS}, 60
+                daemon, "history", span | {"series": entry["series"], "limit": _PAGE_ROWS}, 60
             ):
                 names = {"source": pa.repeat(source, len(table)), "symbol": pa.repeat(symbol, len(table))}
                 write(pa.table(names | dict(zip(table.column_names, table.columns, strict=True))))

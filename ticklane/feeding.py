@@ -32,10 +32,12 @@ def _broker(settings: Settings, config: str | None) -> Iterator[Broker]:
     with contextlib.ExitStack() as stack:
         settings.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not settings.nats and not has_daemon(settings.folder):
-            if child.is_ready(url := locate.http_url(settings)):
-                raise TicklaneError(f"A daemon with another data folder runs at {url}. Pass its --data or --nats.")
+            if child.is_ready(endpoint := locate.daemon(settings)):
+                raise TicklaneError(
+                    f"A daemon with another data folder runs at {endpoint.url}. Pass its --data or --nats."
+                )
             options = {"data": settings.data, "http": settings.http, "name": settings.name, "config": config}
-            stack.enter_context(child.daemon(options, url, settings.folder / "daemon.log", store=settings.store))
+            stack.enter_context(child.daemon(options, endpoint, settings.folder / "daemon.log", store=settings.store))
             log.info("No daemon was running, so one runs on %s until this command ends", settings.folder)
         yield Broker(locate.nats_urls(settings), locate.nats_options(settings) if settings.nats else {})
 

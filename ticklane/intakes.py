@@ -39,7 +39,7 @@ def _open(chosen: Settings, *, daemon_only: bool) -> Iterator[Intake]:
     is_ours = has_daemon(chosen.folder)
     # Whoever names a data folder, and no address, does not mean a daemon on another folder.
     if is_ours or chosen.store or chosen.http != settings.DEFAULT_HTTP or chosen.data == settings.Settings().data:
-        with remote_intake.connect(locate.http_url(chosen), locate.credentials(chosen)) as remote:
+        with remote_intake.connect(locate.daemon(chosen)) as remote:
             if remote and (
                 daemon_only or not chosen.store or _writes_store(chosen.store, remote.greeting["application"])
             ):

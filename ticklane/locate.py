@@ -6,6 +6,8 @@ import ssl
 from pathlib import Path
 from typing import Any
 
+from lanes.access import inbox_of
+from ticklane.api import Endpoint
 from ticklane.errors import TicklaneError
 from ticklane.files import has_daemon, write_private
 from ticklane.settings import DEFAULT_HTTP, Settings, split_nats
@@ -50,10 +52,14 @@ def server_url(settings: Settings, key: str) -> str:
     )
 
 
-def credentials(settings: Settings) -> dict[str, str]:
-    """Give the headers that let a command make changes through the daemon of its data folder."""
-    key = _announced(settings, "key") if http_url(settings) == _url(_announced(settings, "http") or "") else None
-    return {"Authorization": f"Bearer {key}"} if key else {}
+def daemon(settings: Settings, url: str | None = None) -> Endpoint:
+    """Without a token in the settings, the daemon of the data folder is asked with its key."""
+    url = url or http_url(settings)
+
+    def key() -> str | None:
+        return _announced(settings, "key") if url == _url(_announced(settings, "http") or "") else None
+
+    return Endpoint(url, lambda: settings.token or key())
 
 
 def http_url(settings: Settings) -> str:
@@ -70,7 +76,7 @@ def nats_urls(settings: Settings) -> list[str]:
 
 def nats_options(settings: Settings) -> dict[str, Any]:
     """Give nats-py's options for TLS and credentials."""
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"inbox_prefix": inbox_of(settings.party)} if settings.party else {}
     for key in ("nats_credentials", "nats_tls_ca", "nats_tls_cert", "nats_tls_key"):
         if (path := getattr(settings, key)) and not Path(path).is_file():
             raise TicklaneError(f"{key}: there is no file {path}")

@@ -42,7 +42,7 @@ class _Json(logging.Formatter):
         line = {"time": datetime.fromtimestamp(record.created, UTC), "level": record.levelname.lower()}
         line["message"] = record.getMessage().encode(errors="replace").decode()
         if record.exc_info:
-            line["exception"] = self.formatException(record.exc_info)
+            line["exception"] = mask(self.formatException(record.exc_info))
         return orjson.dumps(line).decode()
 
 
@@ -75,3 +75,17 @@ def start() -> None:
 
 def keep_warnings(notes: Notes) -> None:
     logging.getLogger("ticklane").addHandler(_KeepWarnings(notes))
+
+
+def without_detail() -> logging.Logger:
+    """Give a logger for the HTTP server, whose error for a malformed request quotes its headers."""
+
+    def is_sound(record: logging.LogRecord) -> bool:
+        return not record.exc_info or not isinstance(record.exc_info[1], HttpProcessingError)
+
+    from aiohttp.http import HttpProcessingError
+
+    (logger := logging.getLogger("aiohttp.server")).addFilter(is_sound)
+    # It would quote a token that comes as a subprotocol.
+    logging.getLogger("aiohttp.websocket").disabled = True
+    return logger

@@ -6,6 +6,7 @@ import sys
 import time
 from typing import Any
 
+from lanes.access import prefix_of
 from lanes.names import any_of, split_series, subject_tail
 from ticklane import api, locate
 from ticklane.errors import TicklaneError
@@ -13,26 +14,26 @@ from ticklane.settings import Settings, mask
 
 
 def status(settings: Settings, *, watch: bool, as_json: bool) -> None:
-    url = locate.http_url(settings)
+    daemon = locate.daemon(settings)
     if as_json:
-        print(json.dumps(api.get_json(url, "status")), flush=True)
+        print(json.dumps(api.get_json(daemon, "status")), flush=True)
         while watch:
             time.sleep(1)
-            print(json.dumps(api.get_json(url, "status")), flush=True)
+            print(json.dumps(api.get_json(daemon, "status")), flush=True)
         return
     from rich.live import Live
 
     from ticklane.terminal import cell, status_view
 
     with (
-        Live(status_view(api.get_json(url, "status")), auto_refresh=False) as screen,
+        Live(status_view(api.get_json(daemon, "status")), auto_refresh=False) as screen,
         contextlib.suppress(KeyboardInterrupt),
     ):
         while watch:
             screen.refresh()
             time.sleep(1)
             try:
-                screen.update(status_view(api.get_json(url, "status")))
+                screen.update(status_view(api.get_json(daemon, "status")))
             except TicklaneError as error:
                 screen.update(cell(error, "bold red"))
 
@@ -57,6 +58,7 @@ def tail(settings: Settings, series: str, count: int | None) -> None:
         subject = "live.>" if is_pattern else f"live.*.{subject_tail(':'.join(split_series(series)))}"
     except ValueError as error:
         raise TicklaneError(str(error)) from None
+    subject = (prefix_of(settings.party) if settings.party else "") + subject
     urls, options = locate.nats_urls(settings), locate.nats_options(settings)
 
     async def follow() -> None:

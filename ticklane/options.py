@@ -1,6 +1,8 @@
 """The command group, and the options that all commands share."""
 
 import functools
+import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -36,13 +38,23 @@ class _WithDefault(click.Group):
         return super().parse_args(ctx, args if is_named else ["list", *args])
 
 
+def _hide_secrets(options: dict[str, str | None]) -> None:
+    """Start again with any option that holds a password moved to the environment, which the process list hides."""
+    secret = {key: value for key in ("nats", "store") if (value := options[key]) and settings.mask(value) != value}
+    words = [f"--{key}" for key in secret]
+    pairs = zip(["", *sys.orig_argv], sys.orig_argv, strict=False)
+    kept = [word for before, word in pairs if before not in words and word.partition("=")[0] not in words]
+    if kept != sys.orig_argv:
+        os.execve(sys.executable, kept, os.environ | {f"TICKLANE_{key.upper()}": url for key, url in secret.items()})
+
+
 def subcommand(group: click.Group, name: str | None = None) -> Callable[[Callable[..., None]], click.Command]:
     """Add a command whose first argument loads the settings, from the options that all commands share."""
 
     def add(function: Callable[..., None]) -> click.Command:
         @functools.wraps(function)
         def run(**arguments: Any) -> None:
-            shared = {name: arguments.pop(name) for name in _OPTIONS}
+            _hide_secrets(shared := {name: arguments.pop(name) for name in _OPTIONS})
             try:
                 function(functools.partial(settings.load, **shared), **arguments)
             except TicklaneError as error:

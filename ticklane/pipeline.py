@@ -28,12 +28,14 @@ from store.intake import Storing
 from store.keeper import Keeper
 from store.leases import StoreLeases
 from store.ledger import Identity
+from store.porter import Porter
 from store.retention import Retention
 from store.spill import Spill
 from store.spiller import Spiller
 from store.timescale import TimescaleSink
 from store.writer import Writer
 from ticklane import checkpoint, decoding
+from ticklane.rules_of_access import Following
 from ticklane.settings import Settings
 
 log = logging.getLogger("ticklane")
@@ -69,6 +71,8 @@ class Pipeline:
         self._spillers = [Spiller(engine, lane, spill, self.writers[lane.number].is_stalled) for lane in engine.lanes]
         on_edit = decoding.follow_map(settings.folder, engine.table)
         self.keeper = Keeper(database, engine, self._stored_until_ns, on_edit)
+        self.following = Following(settings.folder, engine)
+        self.porter = Porter(database, engine.table, self.following.take)
         self.retention = Retention(database, engine.table, lambda: spill.oldest_arrival)
         # A crash may leave the checkpoint up to a second behind the last stamp.
         self._stamps = Stamps(earlier.arrival_ns + SECOND * (not earlier.stopped) if earlier else 0)
@@ -116,6 +120,7 @@ class Pipeline:
 
     def start_store(self) -> None:
         self._spawn("keeper", functools.partial(self.keeper.run, self._stop))
+        self._spawn("porter", functools.partial(self.porter.run, self._stop))
 
     def start_flow(self) -> None:
         for number, (writer, spiller) in enumerate(zip(self.writers, self._spillers, strict=True)):

@@ -47,16 +47,16 @@ def _print_table(text: str) -> None:
 
 def _show(load: Load, name: str, *, as_json: bool, most: int | None = None, **parameters: Any) -> None:
     """Print a table on a terminal, and CSV into a pipe. Gaps go to standard error."""
-    url = locate.http_url(load())
+    daemon = locate.daemon(load())
     parameters |= {"limit": most} if most else {}
     if as_json:
         cursor = None
         while True:
-            print(json.dumps(reply := api.get_json(url, name, cursor=cursor, **parameters)))
+            print(json.dumps(reply := api.get_json(daemon, name, cursor=cursor, **parameters)))
             if most or not (cursor := reply.get("next")):
                 return
     for number, (body, gaps) in enumerate(
-        itertools.islice(api.pages(url, name, parameters | {"format": "csv"}), 1 if most else None)
+        itertools.islice(api.pages(daemon, name, parameters | {"format": "csv"}), 1 if most else None)
     ):
         if sys.stdout.isatty():
             _print_table(body.decode())
@@ -148,7 +148,7 @@ def export(load: Load, match: str, file: str, **span: Any) -> None:
     """Write the ticks of the series that MATCH to FILE: a .csv, a .parquet, or - for CSV on standard output."""
     from ticklane import export
 
-    export.export(locate.http_url(load()), match, file, span)
+    export.export(locate.daemon(load()), match, file, span)
 
 
 @command
@@ -158,8 +158,8 @@ def export(load: Load, match: str, file: str, **span: Any) -> None:
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 def delete(load: Load, yes: bool, **span: Any) -> None:
     """Remove bad prints from a SERIES, and mend its candles. It shows them first."""
-    url, count, shown = locate.http_url(load()), 0, list[list[str]]()
-    for body, _ in api.pages(url, "history", span | {"format": "csv"}):
+    daemon, count, shown = locate.daemon(load()), 0, list[list[str]]()
+    for body, _ in api.pages(daemon, "history", span | {"format": "csv"}):
         header, *rows = csv.reader(io.StringIO(body.decode()))
         count, shown = count + len(rows), [*shown, *rows][:_SHOWN_ROWS]
     if not count:
@@ -171,7 +171,5 @@ def delete(load: Load, yes: bool, **span: Any) -> None:
         click.echo(f"and {count - len(shown):,} more")
     if not yes:
         click.confirm(f"Delete {count:,} ticks of {span['series']} for good?", abort=True)
-    deleted = json.loads(
-        api.request(url, "history", span, method="DELETE", timeout=660, headers=locate.credentials(load()))[0]
-    )["deleted"]
+    deleted = json.loads(api.request(daemon, "history", span, method="DELETE", timeout=660)[0])["deleted"]
     click.echo(f"Deleted {deleted:,} ticks and mended the candles.")

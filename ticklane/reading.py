@@ -31,6 +31,8 @@ def make_reads(pipeline: Pipeline) -> Reads:
 
     def store_problem() -> str | None:
         """The store is away if the keeper, which asks twice a second, and every writer say so."""
+        if engine.access.rules is None:
+            return "it has yet to say who may read it"
         problems = [pipeline.keeper.session.problem, *(sink.session.problem for sink in pipeline.sinks)]
         return problems[0] if all(problems) else None
 

@@ -11,6 +11,7 @@ import msgspec
 
 from lanes.loading import IntakeError, IntakeLostError
 from live.loading import signature
+from ticklane.api import Endpoint
 from ticklane.errors import TicklaneError
 
 
@@ -42,8 +43,9 @@ class RemoteIntake:
 
 
 @contextlib.contextmanager
-def connect(url: str, headers: dict[str, str]) -> Iterator[RemoteIntake | None]:
+def connect(daemon: Endpoint) -> Iterator[RemoteIntake | None]:
     """Give None if no daemon listens there."""
+    url, headers = daemon.url, daemon.headers
 
     async def start(stack: contextlib.AsyncExitStack) -> RemoteIntake | None:
         session = await stack.enter_async_context(aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=20)))
@@ -53,8 +55,7 @@ def connect(url: str, headers: dict[str, str]) -> Iterator[RemoteIntake | None]:
         except aiohttp.WSServerHandshakeError as error:
             if error.status in (401, 403):
                 raise TicklaneError(
-                    f"The daemon at {url} does not listen on loopback, so it only takes files from a command "
-                    "that can read its data folder. Pass its --data, as its user."
+                    f"The daemon at {url} needs an admin's token in TICKLANE_TOKEN, or its --data and its user."
                 ) from None
             raise TicklaneError(
                 f"{url} takes no files: it answers {error.status}. Is it this version of ticklane?"

@@ -58,9 +58,9 @@ class _Item(NamedTuple):
     headers: dict[str, str]
 
 
-def _merged(url: str, match: str, play: Play) -> Iterator[Any]:
+def _merged(daemon: api.Endpoint, match: str, play: Play) -> Iterator[Any]:
     """Yield the ticks of all series that match, in order of time."""
-    listed = [one["series"] for one in api.get_json(url, "series", match=match)["series"]] or [match]
+    listed = [one["series"] for one in api.get_json(daemon, "series", match=match)["series"]] or [match]
     sources = {series.partition(":")[0] for series in listed}
     if play.into in sources or len(sources) > 1 or len(listed) > _SERIES_MAX:
         raise TicklaneError(f"Choose at most {_SERIES_MAX:,} series of one source, and another source for --into.")
@@ -69,7 +69,7 @@ def _merged(url: str, match: str, play: Play) -> Iterator[Any]:
     told = set[str]()
 
     def pages(series: str) -> Iterator[Any]:
-        for table, gaps in client.tables(url, "history", span | {"series": series}, 60):
+        for table, gaps in client.tables(daemon, "history", span | {"series": series}, 60):
             for text in sorted(set(map(api.describe_gap, gaps)) - told):
                 told.add(text)
                 print(text, file=sys.stderr)
@@ -90,7 +90,7 @@ def _merged(url: str, match: str, play: Play) -> Iterator[Any]:
 
 
 async def _stored(settings: Settings, match: str, play: Play) -> AsyncIterator[_Item]:
-    tables = _merged(locate.http_url(settings), match, play)
+    tables = _merged(locate.daemon(settings), match, play)
     while (table := await asyncio.to_thread(next, tables, None)) is not None:
         table = table.select([name for name in table.column_names if table[name].null_count < len(table)])
         times_ns, start = table["time"].to_numpy(), 0

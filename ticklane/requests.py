@@ -1,16 +1,18 @@
-"""Reads by NATS request, on `ticklane.<name>`."""
+"""Reads by NATS request, on `ticklane.<name>` or under a party's prefix."""
 
 import asyncio
 import re
 
 from feeds.link import Broker, Link, stay_linked
 from feeds.scanner import Scanned
+from lanes.access import READER, inbox_of
 from live.asking import ReadError, json_object
 from live.encoding import to_json
 from live.reads import Reads
 
-# A requester must not be able to make the daemon publish ticks, live messages or broker commands.
-_REPLY = re.compile(rb"(?!(?:ticks|durable|live|ticklane)\.|\$)[^*>]{1,1000}")
+# A requester must not be able to make the daemon publish ticks, live messages, broker commands or to a party.
+_REPLY = re.compile(rb"(?!(?:ticks|durable|live|ticklane|party|raw)\.|\$)[^*>]{1,1000}")
+_INBOX = re.compile(rb"[^*>]{1,1000}")
 _REQUEST_BYTES_MAX = 4_096
 _RUNNING_MAX = 2_000
 
@@ -18,7 +20,8 @@ _RUNNING_MAX = 2_000
 class Requests:
     """Owned by the main thread's event loop, on a connection of its own."""
 
-    def __init__(self, broker: Broker, reads: Reads) -> None:
+    def __init__(self, broker: Broker, reads: Reads, *, for_parties: bool = False) -> None:
+        self._for_parties = for_parties
         self.has_tried = False
         self._broker = broker
         self._reads = reads
@@ -26,11 +29,13 @@ class Requests:
         self._running: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
-        await stay_linked(self._broker, "requests", self._take, self._use, self._on_loss)
+        await stay_linked(
+            self._broker, "parties" if self._for_parties else "requests", self._take, self._use, self._on_loss
+        )
 
     async def _use(self, link: Link) -> None:
         self._link = link
-        await link.subscribe_bulk("ticklane.*")
+        await link.subscribe_bulk("party.*.*.ticklane.*" if self._for_parties else "ticklane.*")
         self.has_tried = True
 
     def _on_loss(self, _: str) -> None:
@@ -39,15 +44,19 @@ class Requests:
     async def _take(self, scanned: Scanned) -> None:
         data = scanned.data.data
         for subject, subject_end, reply, reply_end, _, start, end in scanned.messages.tolist():
-            if _REPLY.fullmatch(to := bytes(data[reply:reply_end])) and len(self._running) < _RUNNING_MAX:
-                name = bytes(data[subject:subject_end]).decode(errors="replace").partition(".")[2]
+            *prefix, _, name = bytes(data[subject:subject_end]).decode(errors="replace").split(".")
+            party, to = "/".join(prefix[1:]) or None, bytes(data[reply:reply_end])
+            inboxes = (b"_INBOX.", f"{inbox_of(party)}.".encode()) if party else ()
+            may_reply = _INBOX.fullmatch(to) and to.startswith(inboxes) if party else _REPLY.fullmatch(to)
+            if may_reply and len(self._running) < _RUNNING_MAX:
                 task = asyncio.create_task(
-                    self._answer(name, bytes(data[start : min(end, start + _REQUEST_BYTES_MAX)]), to)
+                    self._answer(party, name, bytes(data[start : min(end, start + _REQUEST_BYTES_MAX)]), to)
                 )
                 self._running.add(task)
                 task.add_done_callback(self._running.discard)
 
-    async def _answer(self, name: str, payload: bytes, to: bytes) -> None:
+    async def _answer(self, party: str | None, name: str, payload: bytes, to: bytes) -> None:
+        READER.set(party)
         if not (link := self._link):
             return
         try:

@@ -14,6 +14,7 @@ import platformdirs
 from msgspec import Meta, Struct, field, structs
 
 from lanes import formulas
+from lanes.access import check_party
 from lanes.choices import Choices
 from lanes.names import NAME, NAME_RULE, any_of
 from lanes.policy import Class, Policy, StoreKind
@@ -26,19 +27,21 @@ DEFAULT_FILE = Path("ticklane.toml")
 DEFAULT_HTTP = "127.0.0.1:8700"
 _SECRETS = re.compile(
     r"""(?P<user>\w://[^:/@\s,]*:)\S*(?=@) | (?P<token>(?:nats|tls|wss?)://)[^:/@\s,]+(?=@)
-    | (?P<query>[?&]\w*password=)[^\s&]* | (?P<key>password\s*=\s*)(?:'(?:\\.|[^'])*'|\S+)""",
+    | (?P<query>[?&]\w*password=)[^\s&]* | (?P<key>password\s*=\s*)(?:'(?:\\.|[^'])*'|\S+)
+    | (?P<bearer>\btl_[0-9a-f]+_)[0-9a-f]+""",
     re.VERBOSE,
 )
 
 
-# The options of a Kafka client that hold a secret.
-_SECRET_KEY = re.compile(r"^(sasl|ssl)\..*(password|secret|pem|config|passphrase)$")
+# The setting `token`, and the options of a Kafka client that hold a secret.
+_SECRET_KEY = re.compile(r"^token$|^(sasl|ssl)\..*(password|secret|pem|config|passphrase)$")
 
 
 def mask(text: str) -> str:
     """Hide the passwords and tokens in any URLs or connection strings."""
     return ",".join(
-        _SECRETS.sub(r"\g<user>\g<token>\g<query>\g<key>***", part) for part in re.split(r",(?=\s*\w+://)", text)
+        _SECRETS.sub(r"\g<user>\g<token>\g<query>\g<key>\g<bearer>***", part)
+        for part in re.split(r",(?=\s*\w+://)", text)
     )
 
 
@@ -110,6 +113,7 @@ class SourceSettings(Decoding, frozen=True, kw_only=True):
     contiguous_seq: bool = False
     unmapped: Literal["keep", "reject"] = "keep"
     kafka: Kafka | None = None
+    owner: str | None = None
 
 
 class DerivedSettings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -147,6 +151,8 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     cache: str = field(default_factory=lambda: _folder("cache", platformdirs.user_cache_path))
     name: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,32}\Z")] = "main"
     origins: tuple[str, ...] = ()
+    token: str | None = None
+    party: str | None = None
     nats_credentials: str | None = None
     nats_tls_ca: str | None = None
     nats_tls_cert: str | None = None
@@ -193,6 +199,11 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         _read("derived", lambda _: formulas.check_cycles(derived), "")
         return Policy(
             derived=derived,
+            owners={
+                name: source.owner and _read(f"source.{name}.owner", check_party, source.owner)
+                for name, source in self.sources.items()
+                if source.owner is not None
+            },
             strict_sources=frozenset(name for name, source in self.sources.items() if source.unmapped == "reject"),
             default=default,
             named=tuple(chosen.compile(name) for name, chosen in self.classes.items() if name != "default"),
@@ -268,6 +279,12 @@ def parse(text: str, overrides: Mapping[str, object] | None = None) -> Settings:
     )
     if settings.nats:
         split_nats(settings.nats)
+    if settings.party:
+        _read("party", check_party, settings.party)
+    if settings.token and not re.fullmatch(r"[!-~]+", settings.token):
+        raise TicklaneError("token: it has a space or some other character that no token has")
+    if wrong := [origin for origin in settings.origins if not re.fullmatch(r"\w+://[^/*\s]+", origin)]:
+        raise TicklaneError(f"origins: {wrong[0]!r} is not an origin. List each one, as https://charts.example")
     return settings
 
 

@@ -9,7 +9,9 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from ticklane import locate, programs, terminal
+from store.errors import StoreRefusedError
+from store.schema import migrate
+from ticklane import locate, programs
 from ticklane.errors import TicklaneError
 from ticklane.files import has_daemon
 from ticklane.servers import private_store
@@ -19,10 +21,14 @@ _TEXT_TYPES = {psycopg.postgres.types[name].oid for name in ("text", "varchar", 
 
 
 @contextlib.contextmanager
-def connect(settings: Settings) -> Iterator[psycopg.Connection[Any]]:
+def connect(settings: Settings, *, may_create: bool = False) -> Iterator[psycopg.Connection[Any]]:
     """Connect to the store. A private one that no daemon is running is started for as long."""
     with contextlib.ExitStack() as stack:
-        is_idle = not settings.store and not has_daemon(settings.folder) and (settings.folder / "store").is_dir()
+        is_idle = (
+            not settings.store
+            and not has_daemon(settings.folder)
+            and (may_create or (settings.folder / "store").is_dir())
+        )
         url = (
             stack.enter_context(private_store(settings.folder, settings.cache_folder))
             if is_idle
@@ -38,7 +44,21 @@ def connect(settings: Settings) -> Iterator[psycopg.Connection[Any]]:
             raise TicklaneError(mask(str(error).strip())) from None
 
 
+@contextlib.contextmanager
+def editing(settings: Settings) -> Iterator[psycopg.Connection[Any]]:
+    """Connect to the store to change a rule, whether or not a daemon has run on it yet."""
+    with connect(settings, may_create=True) as connection:
+        try:
+            connection.execute("reset search_path")
+            migrate(connection)
+            yield connection
+        except (ValueError, StoreRefusedError) as error:
+            raise TicklaneError(str(error)) from None
+
+
 def query(settings: Settings, text: str) -> None:
+    from ticklane import terminal
+
     with connect(settings) as connection:
         for cursor in connection.execute(text.encode()).results():
             if (result := cursor.pgresult) is None or not cursor.description:

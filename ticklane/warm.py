@@ -17,6 +17,7 @@ from lanes.headers import FORMAT
 from lanes.newest import NEWEST, newest_of
 from lanes.tables import arrow_bytes
 from lanes.tick import Ticks
+from live.copies import Copier
 from live.frames import Framer
 from live.history import with_quotes
 from live.plant import pick
@@ -43,7 +44,8 @@ def warm_up() -> None:
         ticks, singles = engine.admit(decoded.ticks, decoded.places, now_ns, congested=False)
         messages = singles or engine.conflator.collect(now_ns)
         assert messages
-        list(framer.frames(messages, 1 << 20, now_ns, np.zeros(1, np.int64)))
+        [frames] = framer.frames(messages, 1 << 20, now_ns, np.zeros(1, np.int64))
+        list(Copier(engine.table, engine.access).copy(frames))
         engine.enqueue(ticks, now_ns)
     _warm_formats(decoder, now_ns)
     engine.table.remap({"x": {"c": "a"}})

@@ -24,7 +24,7 @@ async def keep_watching(settings: Settings, watch: Watch) -> None:
         )
         assert child.stdin
         try:
-            child.stdin.write(msgspec.json.encode((settings, watch)) + b"\n")
+            child.stdin.write(msgspec.json.encode((msgspec.structs.replace(settings, token=None), watch)) + b"\n")
             log.error("The watcher of %s ended with status %d, and is started again", watch.dir, await child.wait())
         finally:
             child.stdin.close()

@@ -19,5 +19,3 @@ create table ticklane_private.symbols (
 -- One row, which changes with every edit of the symbols.
 create table ticklane_private.symbols_version (version uuid not null);
 insert into ticklane_private.symbols_version values (gen_random_uuid());
-
-create view ticklane.map as select source, symbol, target from ticklane_private.symbols;

@@ -84,6 +84,8 @@ export interface LoadedFile
 
 export type Parameters = Record<string, string | number | undefined>;
 
+export const token = localStorage.getItem("token");
+
 const ANSWER_MS = 15_000;
 // A browser has six connections to a host. One stays free for the status, since reads hang while the store stalls.
 const READS_MAX = 5;
@@ -103,7 +105,7 @@ export function merged(older: Values | undefined, newer: Values): Values {
 }
 
 export async function describe(series: string, signal: AbortSignal): Promise<Listed | undefined> {
-  const found = await ask<{ series: Listed[] }>("series", { match: series, limit: 100 }, signal);
+  const found = await ask<{ series: Listed[] }>("series", { match: series }, signal);
   return found.series.find((one) => one.series === series);
 }
 
@@ -131,10 +133,18 @@ export async function askAtOnce<T>(
 ): Promise<T> {
   const given = Object.entries(parameters).flatMap(([key, value]) => (value === undefined ? [] : [[key, `${value}`]]));
   const limits = [signal, method === "GET" ? AbortSignal.timeout(ANSWER_MS) : undefined].filter((one) => !!one);
-  const reply = await fetch(`api/${name}?${new URLSearchParams(given)}`, { method, signal: AbortSignal.any(limits) });
-  const body = await reply.json();
-  if (!reply.ok) throw new Error(body.error.message);
-  return body;
+  const request = {
+    method,
+    signal: AbortSignal.any(limits),
+    headers: new Headers(token ? { Authorization: `Bearer ${token}` } : {}),
+  };
+  for (;;) {
+    const reply = await fetch(`api/${name}?${new URLSearchParams(given)}`, request);
+    const body = await reply.json();
+    if (reply.ok) return body;
+    if (body.error.code !== "rate_limited") throw new Error(body.error.message, { cause: reply.status });
+    await new Promise((resume) => setTimeout(resume, 1_000 * Number(reply.headers.get("Retry-After"))));
+  }
 }
 
 /** Run some work now, and again this long after each time that it ends, for as long as the page is in view. */

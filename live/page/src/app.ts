@@ -1,5 +1,6 @@
 // Puts the page together, and shows the view that the address names.
 
+import { token } from "./api.ts";
 import { chart } from "./chart.ts";
 import { diagnose } from "./diagnosis.ts";
 import { badge, find, h, show, update } from "./dom.ts";
@@ -7,7 +8,9 @@ import { Zone } from "./format.ts";
 import { pipeline } from "./pipeline.ts";
 import { current, link } from "./route.ts";
 import { searchBox } from "./search.ts";
-import { onStatus, start } from "./status.ts";
+import { signIn, useToken } from "./signin.ts";
+import { disconnect } from "./socket.ts";
+import { isAway, onStatus, party, start } from "./status.ts";
 import { toggle } from "./theme.ts";
 import { watchlist } from "./watchlist.ts";
 import { welcome } from "./welcome.ts";
@@ -19,7 +22,7 @@ let market: AbortController | undefined;
 
 function render() {
   const { series, ...route } = current();
-  const [isPipeline, focused] = [route.view === "pipeline", document.activeElement?.id];
+  const [isPipeline, focused] = [route.view === "pipeline" && !party, document.activeElement?.id];
   view.abort();
   view = new AbortController();
   if (isPipeline || !series) {
@@ -37,19 +40,31 @@ function render() {
   }
   const tab = (title: string, name?: string) =>
     h("a", { id: `tab-${title}`, href: link({ view: name }), "aria-current": isPipeline === !!name && "page" }, title);
-  show(find("header nav"), tab("Chart"), tab("Pipeline", "pipeline"));
-  find("#health").setAttribute("href", link({ view: "pipeline" }));
+  show(find("header nav"), tab("Chart"), !party && tab("Pipeline", "pipeline"));
+  if (!party) find("#health").setAttribute("href", link({ view: "pipeline" }));
   document.title = `${isPipeline ? "Pipeline" : (series ?? "Welcome")} · ticklane`;
   if (focused) document.getElementById(focused)?.focus();
 }
 
 onStatus(new AbortController().signal, (status) => {
-  const [worst] = diagnose(status);
-  update(find("#health"), badge(worst?.tone ?? "good", worst?.what ?? "All is well"));
+  const [worst] = party && !isAway ? [] : diagnose(status);
+  update(find("#health"), badge(worst?.tone ?? "good", worst?.what ?? party ?? "All is well"));
   if (status) find("#synthetic").hidden = status.name !== "demo";
 });
 find("#theme").onclick = toggle;
 searchBox(find("#search"));
-addEventListener("hashchange", render);
-start();
-render();
+find("#leave").onclick = () => useToken();
+find("#leave").hidden = !token;
+start((isAdmitted) => {
+  find("#search").hidden = find("#health").hidden = !isAdmitted;
+  if (isAdmitted) {
+    addEventListener("hashchange", render);
+    return render();
+  }
+  removeEventListener("hashchange", render);
+  view.abort();
+  market?.abort();
+  disconnect();
+  show(find("header nav"));
+  signIn(main);
+});

@@ -69,11 +69,18 @@ export function chart(place: HTMLElement, route: Route & { series: string }, sig
   );
   const onError = (error: { message: string }) => show(notice, error.message);
 
+  // Candles follow late ticks by themselves. A line of ticks is read again.
+  const refill = () => interval === "tick" && draw?.({ series }, true);
+
   function withGaps(plot: Plot) {
+    let hadBacklog = false;
     void every(2_000, signal, async () => {
       if (plot.first === undefined) return;
       const { gaps } = await ask<{ gaps: Gap[] }>("gaps", { series, from: plot.first }, signal);
       if (!signal.aborted) plot.setGaps(gaps);
+      const hasBacklog = gaps.some((gap) => gap.reason === "backlog");
+      if (hadBacklog && !hasBacklog) refill();
+      hadBacklog = hasBacklog;
       const more = gaps.length > GAPS_NAMED && h("li", {}, `and ${gaps.length - GAPS_NAMED} earlier`);
       update(gapList, ...gaps.slice(0, GAPS_NAMED).map((gap) => h("li", {}, describe(gap, zone))), more);
     });
@@ -146,7 +153,7 @@ export function chart(place: HTMLElement, route: Route & { series: string }, sig
     return curve(area, series, signal);
   }
 
-  const heading = quote(head, series, point, signal);
+  const heading = quote(head, series, point, refill, signal);
   let draw: ReturnType<typeof start> | undefined;
   let wasEmpty = false;
   subscribe<Message[], Message>({ series }, signal, (received) => {

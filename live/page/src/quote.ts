@@ -25,7 +25,14 @@ export function valuesOf(message: Message, point: string | undefined): Values | 
   return times.length ? { ...message, time: Math.max(...times) } : undefined;
 }
 
-export function quote(place: HTMLElement, series: string, point: string | undefined, signal: AbortSignal) {
+/** `onLate` hears of a newer tick that was too old to go live. */
+export function quote(
+  place: HTMLElement,
+  series: string,
+  point: string | undefined,
+  onLate: () => void,
+  signal: AbortSignal,
+) {
   const [about, prices, age] = [
     h("span", { class: "about" }),
     h("div", { class: "prices" }),
@@ -71,7 +78,10 @@ export function quote(place: HTMLElement, series: string, point: string | undefi
     listed ??= await describe(series, signal);
     update(about, listed?.description);
     // A tick that is too old to go live never comes by the socket.
-    if (listed && ageMs() > ms(listed.max_age_ns)) take(await ask<Message>("last", { series }, signal));
+    if (!listed || ageMs() <= ms(listed.max_age_ns)) return;
+    const before = newest.time;
+    take(await ask<Message>("last", { series }, signal));
+    if (newest.time !== before) onLate();
   });
   void every(60_000, signal, async () => {
     await new Promise((resume) => setTimeout(resume, 200));

@@ -1,6 +1,6 @@
 // One WebSocket for the page. After a reconnect each subscription starts again, with a new snapshot.
 
-import type { Parameters } from "./api.ts";
+import { type Parameters, token } from "./api.ts";
 
 export type Received<Snapshot, Update> =
   | { type: "snapshot"; data: Snapshot }
@@ -22,7 +22,7 @@ function send(id: string) {
 /** Also for when the daemon has been away, since a link that has died may not say so. */
 export function reconnect() {
   const old = socket;
-  const own = new WebSocket(new URL("ws", location.href));
+  const own = new WebSocket(new URL("ws", location.href), token ? ["ticklane", `bearer.${token}`] : []);
   socket = own;
   old?.close();
   own.onopen = () => subscriptions.keys().forEach(send);
@@ -36,6 +36,11 @@ export function reconnect() {
     const doublings = received.error.code.startsWith("unknown") ? Math.min(subscription.errors++, 5) : 0;
     setTimeout(() => socket === own && send(received.id), AFTER_ERROR_MS << doublings);
   };
+}
+
+export function disconnect() {
+  socket?.close();
+  socket = undefined;
 }
 
 export function subscribe<S, U = S>(

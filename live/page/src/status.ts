@@ -8,8 +8,11 @@ const PATIENCE_MS = 3_000;
 
 const changes = new EventTarget();
 let latest: Status | undefined;
-let isAway = false;
+const polling = new AbortController();
+let onReader: (isAdmitted: boolean) => void;
 let aheadMs = 0;
+export let isAway = false;
+export let party: string | null | undefined;
 
 /** The daemon's time, since this machine's clock may differ. */
 export const now = () => Date.now() + aheadMs;
@@ -20,19 +23,33 @@ export function onStatus(signal: AbortSignal, take: (status: Status | undefined)
   if (latest || isAway) take(isAway ? undefined : latest);
 }
 
+/** A party may not see the status, so it asks only who it is. `party` is null for an admin. */
 async function poll() {
+  const [patience, wasKnown] = [AbortSignal.timeout(PATIENCE_MS), party !== undefined];
   try {
-    latest = await askAtOnce<Status>("status", { trend: 10 }, AbortSignal.timeout(PATIENCE_MS));
-    aheadMs = ms(latest.time) - Date.now();
-    if (isAway) reconnect();
+    const isAdmin = party === null;
+    const reply = await (isAdmin
+      ? askAtOnce<Status>("status", { trend: 10 }, patience)
+      : askAtOnce<{ party: string | null; time: number }>("whoami", {}, patience));
+    if ("party" in reply) party = reply.party;
+    else latest = reply;
+    aheadMs = ms(reply.time) - Date.now();
+    if (isAway || !wasKnown) reconnect();
     isAway = false;
-  } catch {
+  } catch (error) {
+    if ([401, 403].includes((error as Error).cause as number)) {
+      polling.abort();
+      return onReader(false);
+    }
     isAway = true;
   }
+  if (!wasKnown && party !== undefined) onReader(true);
+  if (party === null && !latest && !isAway) return poll();
   changes.dispatchEvent(new Event("change"));
 }
 
-export function start() {
-  reconnect();
-  void every(1_000, new AbortController().signal, poll);
+/** `take` hears once that the reader is known, and again if they have to sign in. */
+export function start(take: (isAdmitted: boolean) => void) {
+  onReader = take;
+  void every(1_000, polling.signal, poll);
 }

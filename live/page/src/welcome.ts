@@ -3,6 +3,7 @@
 import { ask, every, type Listed } from "./api.ts";
 import { h, show, update } from "./dom.ts";
 import { chartOf, link } from "./route.ts";
+import { party } from "./status.ts";
 
 const WAYS = [
   [
@@ -20,6 +21,8 @@ export function welcome(place: HTMLElement, signal: AbortSignal) {
   const look = async () => {
     const [first] = (await ask<{ series: Listed[] }>("series", { limit: 1 }, signal)).series;
     if (first) return location.replace(link(chartOf(first.series)));
+    if (party)
+      return update(section, h("h1", {}, "No data yet"), h("p", {}, `No series is routed to ${party} so far.`));
     const ways = WAYS.flatMap(([title, command]) => [h("h2", {}, title), h("pre", {}, command)]);
     update(
       section,
