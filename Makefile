@@ -37,6 +37,7 @@ bench: setup
 	$(BIN)/python -m bench.files
 	$(BIN)/python -m bench.feeds
 	$(BIN)/python -m bench.page
+	$(BIN)/python -m bench.access
 
 soak: setup
 	$(BIN)/python -m bench.soak

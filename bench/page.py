@@ -42,7 +42,7 @@ def paint():
         daemon.settle(1_000_000 + 31 * len(times_ns))
         daemon.stop()
         daemon.start()
-        with injecting(servers, seconds=35) as (_, _, wait_until):
+        with injecting(servers, seconds=35, unwatched=True) as (_, _, wait_until):
             page.goto(f"http://{daemon.address}/#series=past:S30")
             wait_until(8)
             for first, interval in enumerate(("1m", "1h", "tick")):

@@ -1,4 +1,5 @@
 # From the repository's root: POSTGRES_PASSWORD=… docker compose -f deploy/compose.yaml up
+# Readers need a token: docker compose -f deploy/compose.yaml exec ticklane ticklane token create --admin
 name: ticklane
 services:
   nats:

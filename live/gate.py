@@ -54,7 +54,9 @@ class Gate:
     def identify(self, digest: bytes) -> Token | None:
         """Give the token, or None while none is needed."""
         token = self._key if secrets.compare_digest(digest, self._key.digest) else self._access().tokens.get(digest)
-        if (token is None or token.is_revoked) and not self.is_open:
+        # A token that cannot be checked yet may be a party's.
+        is_unchecked = self._access().rules is None and digest != digest_of("")
+        if (token is None or token.is_revoked) and (is_unchecked or not self.is_open):
             message = "This needs a valid token, sent as `Authorization: Bearer`. `ticklane token create` makes one."
             raise ReadError(401, "unauthorized", message)
         return token

@@ -15,6 +15,7 @@ from aiohttp import WSMsgType, web
 from lanes.loading import Intake, IntakeError, IntakeLostError, replay_all
 from live import asking
 from live.asking import ReadError
+from live.gate import Gate, presented
 
 MESSAGE_BYTES_MAX = 256 << 20
 _SESSIONS_MAX = 16
@@ -50,8 +51,8 @@ def _call(intake: Intake, message: bytes) -> bytes:
 class Loading:
     """Owned by the main thread's event loop. Each socket has an intake, and a thread for it."""
 
-    def __init__(self, new_intake: Callable[[], Served], greeting: dict[str, str]) -> None:
-        self._new_intake, self._greeting = new_intake, greeting
+    def __init__(self, new_intake: Callable[[], Served], greeting: dict[str, str], gate: Gate) -> None:
+        self._new_intake, self._greeting, self._gate = new_intake, greeting, gate
         self._is_stopped = False
         self._open: dict[object, Served] = {}
 
@@ -65,8 +66,9 @@ class Loading:
         try:
             await socket.send_json(self._greeting)
             while (message := await socket.receive()).type == WSMsgType.BINARY and not self._is_stopped:
+                self._gate.identify(presented(request))
                 await socket.send_bytes(await loop.run_in_executor(thread, _call, intake, message.data))
-        except IntakeLostError, ConnectionError:
+        except IntakeLostError, ConnectionError, ReadError:
             pass
         finally:
             del self._open[socket]

@@ -15,7 +15,7 @@ from lanes.table import SeriesTable
 from store import access, ledger
 from store.errors import OccupiedError, StoreAwayError, StoreRefusedError
 from store.recovery import recover_candles
-from store.schema import Connection, Lock, holding, migrate
+from store.schema import Connection, lock, migrate
 
 # A URL may override each of these.
 _DEFAULTS = {
@@ -62,7 +62,10 @@ class Database:
             progress()
             migrate(connection)
             if not self.start:
-                with holding(connection, Lock.START):
+                if not self._only_alone:
+                    ledger.end_earlier_runs(connection, self.who)
+                with connection.transaction():
+                    lock(connection)
                     if self._only_alone and (others := ledger.others(connection, self.who)):
                         raise OccupiedError(others)
                     started = ledger.start(connection, self.who, self._table.lanes)

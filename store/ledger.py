@@ -89,9 +89,12 @@ def _claim(connection: Connection, who: Identity, lane: int, number: int, kind: 
     return connection.execute(query, [who.instance, lane, number, who.epoch, kind]).rowcount == 1
 
 
+def end_earlier_runs(connection: Connection, who: Identity) -> None:
+    _end_sessions(connection, f"ticklane {who.instance} ", but=who.application())
+
+
 def start(connection: Connection, who: Identity, lanes: int) -> Start:
     """Shut out every earlier writer of this instance, then read where they stopped."""
-    _end_sessions(connection, f"ticklane {who.instance} ", but=who.application())
     used = scalar(connection, "select max(lane) from ticklane_private.batches where instance = %s", [who.instance])
     numbers = []
     for lane in range(max(lanes, (used or 0) + 1)):

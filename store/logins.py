@@ -8,7 +8,7 @@ import psycopg
 from psycopg import sql
 
 from store import views
-from store.schema import Connection, Lock, lock, scalar
+from store.schema import Connection, lock, scalar
 
 CONNECTIONS_MAX = 10
 
@@ -47,7 +47,7 @@ def create(connection: Connection, party: str) -> tuple[str, str]:
     """Give a party's role and its new password. The server only gets the password's hash."""
     password = secrets.token_urlsafe(24)
     with connection.transaction():
-        lock(connection, Lock.SCHEMA)
+        lock(connection)
         group = _name_of(connection, "") or _add_group(connection)
         name = _name_of(connection, party) or _add_role(connection, party)
         verifier = connection.pgconn.encrypt_password(password.encode(), name.encode(), b"scram-sha-256").decode()

@@ -1,10 +1,8 @@
 """Versioned migrations, and the day-long chunks that hold ticks."""
 
-import contextlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
-from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -23,27 +21,13 @@ TICKS = "ticklane_private.ticks"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-class Lock(IntEnum):
-    """Advisory locks. The high bytes spell `tickln`."""
-
-    SCHEMA = 0x7469636B6C6E_0001
-    START = 0x7469636B6C6E_0003
+# The advisory lock under which a new store is made. Its high bytes spell `tickln`.
+_FIRST_LOCK = 0x7469636B6C6E_0001
 
 
-def lock(connection: Connection, which: Lock) -> None:
-    """Hold a lock until the transaction ends."""
-    connection.execute("select pg_advisory_xact_lock(%s)", [int(which)])
-
-
-@contextlib.contextmanager
-def holding(connection: Connection, which: Lock) -> Iterator[None]:
-    """Hold a lock across transactions."""
-    connection.execute("select pg_advisory_lock(%s)", [int(which)])
-    try:
-        yield
-    finally:
-        if not connection.broken:
-            connection.execute("select pg_advisory_unlock(%s)", [int(which)])
+def lock(connection: Connection) -> None:
+    """Take turns with other daemons and commands, until the transaction ends. No party's login can hold this lock."""
+    connection.execute("lock ticklane_private.migrations in exclusive mode")
 
 
 def scalar(connection: Connection, query: str | sql.Composed, parameters: Any = None, *, binary: bool = False) -> Any:
@@ -79,10 +63,10 @@ def _enable_timescale(connection: Connection) -> None:
 
 def migrate(connection: Connection) -> None:
     """Bring the schema up to date. Daemons that start together take turns."""
-    if _version(connection) == len(MIGRATIONS):
+    if (version := _version(connection)) == len(MIGRATIONS):
         return
     with connection.transaction():
-        lock(connection, Lock.SCHEMA)
+        lock(connection) if version else connection.execute("select pg_advisory_xact_lock(%s)", [_FIRST_LOCK])
         version = _version(connection)
         if not version:
             if (encoding := scalar(connection, "show server_encoding")) not in ("UTF8", "SQL_ASCII"):
@@ -125,7 +109,7 @@ def _partition(day: int) -> str:
 def add_partitions(connection: Connection, days: Iterable[int]) -> None:
     """Make the partitions that are missing. Attaching one, unlike creating it in place, waits for no reader."""
     with connection.transaction():
-        lock(connection, Lock.SCHEMA)
+        lock(connection)
         for day in set(days) - set(stored_days(connection)):
             name = sql.Identifier("ticklane_private", _partition(day))
             statements = """create table {0} (like ticklane_private.ticks including all);

@@ -17,7 +17,7 @@ _LOGIN = "ticklane_private.party_of(current_user)"
 
 def seen_by(party: str) -> str:
     """Give the series that a party sees, as a table. `party` is an SQL expression, and null sees all."""
-    return f"""(select s.* from {_SERIES} s, ticklane_private.grants({party}) g
+    return f"""(select s.*, g.is_all is not null as is_checked from {_SERIES} s, ticklane_private.grants({party}) g
         where g.is_all or s.source || ':' || s.symbol like any(g.named)
             or s.source || ':' || s.symbol like any(g.wide) and s.source <> all(g.hidden))"""
 
@@ -33,17 +33,26 @@ def concerns(party: str) -> str:
 def _definitions(*, confined: bool) -> dict[str, str]:
     series, is_free = (seen_by(_LOGIN), f"(select {_LOGIN} is null)") if confined else (_SERIES, "true")
     owned = f"source in (select source from ticklane_private.owners where party = (select {_LOGIN}))"
+
+    def shown(columns: str, row: str = "s.id") -> str:
+        """A condition on such a column can only be tried on a checked row, so EXPLAIN counts no hidden values."""
+        pairs = (column.partition(" as ") for column in columns.split("; "))
+        template = f"case when s.is_checked and s.id = {row} then {{}} end as {{}}" if confined else "{} as {}"
+        return ", ".join(template.format(value, name or value.partition(".")[2]) for value, _, name in pairs)
+
+    side = "case t.buy when true then 'buy' when false then 'sell' end as side"
+    values = f"t.price; t.size; {side}; t.bid; t.ask; t.bid_size; t.ask_size; t.total_volume; t.seq; t.arrival"
+    seen = "ticklane_private.to_time(first_ns) as first_seen; ticklane_private.to_time(last_ns) as last_seen"
+    bar = "c.open; c.high; c.low; c.close; c.volume; c.count"
     return {
         "ticks": f"""select t.time, ticklane_private.to_ns(t.time, t.nanos) as time_ns, s.source, s.symbol, t.point,
-                t.price, t.size, case t.buy when true then 'buy' when false then 'sell' end as side,
-                t.bid, t.ask, t.bid_size, t.ask_size, t.total_volume, t.seq, t.arrival
+                {shown(values, "t.series")}
             from ticklane_private.ticks t {"" if confined else "left"} join {series} s on s.id = t.series""",
         "series": f"""select source || ':' || symbol as series, source, symbol, class, subject,
-                ticklane_private.to_time(first_ns) as first_seen, ticklane_private.to_time(last_ns) as last_seen,
-                description, tick_size
+                {shown(f"{seen}; s.description; s.tick_size")}
             from {series} s""",
         "candles": f"""select ticklane_private.to_time(c.start_ns) as time, c.start_ns as time_ns, s.source, s.symbol,
-                nullif(c.point, '') as point, c."of", c.open, c.high, c.low, c.close, c.volume, c.count
+                nullif(c.point, '') as point, c."of", {shown(bar, "c.series")}
             from (
                 select m.series, m.point, m.start_ns, k.* from ticklane_private.minutes m cross join lateral (values
                     ('trade', trade_open, trade_high, trade_low, trade_close, coalesce(risen, sized, 0), trade_count),
@@ -59,7 +68,7 @@ def _definitions(*, confined: bool) -> dict[str, str]:
             ) c join {series} s on s.id = c.series""",
         "bars": f"""select ticklane_private.to_time(b.start_ns) as time, b.start_ns as time_ns, s.source, s.symbol,
                 nullif(b.point, '') as point, case b.kind when 0 then 'trade' else 'mid' end as "of",
-                b.open, b.high, b.low, b.close, b.volume, b.count,
+                {shown(bar.replace("c.", "b."), "b.series")},
                 case when b.daily then '1d' else '1m' end as "interval"
             from ticklane_private.bars b join {series} s on s.id = b.series""",
         # "to" is rounded up, so that it stays past the last missing tick. A part of a gap is left out once it is

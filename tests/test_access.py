@@ -215,6 +215,10 @@ def test_only_the_right_party_sees_anything_in_sql(filled, store):
             for statement in (*map("table {}".format, closed), "delete from rejects", "set role ticklane"):
                 with pytest.raises(psycopg.errors.InsufficientPrivilege):
                     connection.execute(statement)
+    for view, column in (("ticks", "price"), ("candles", "close"), ("bars", "high")):
+        query = f"explain (analyze, timing off, summary off) select * from {view} where symbol = 'GOLD' and {column} > "
+        above, below = (str(sql(urls[STRANGER], query + bound)).replace(bound, "") for bound in ("7770", "7780"))
+        assert above == below
     assert sql(urls[STRANGER], "select symbol from ticks") == [("COMMON",)]
     assert sql(store, "select count(*) from ticklane.ticks") == [(3,)]
     with psycopg.connect(urls[RIGHT], autocommit=True) as connection:

@@ -139,7 +139,9 @@ def access_() -> None:
 
 @subcommand(access_, "nats")
 @_party_argument
-@click.option("--durable", is_flag=True, help="Let it publish its own sources to JetStream too.")
+@click.option(
+    "--durable", is_flag=True, help="Let it publish its own sources to JetStream too. Only for a trusted party."
+)
 def access_nats(load: Load, party: str, durable: bool) -> None:
     """Print the broker's `permissions` for a user who is confined to a PARTY."""
     from store import access

@@ -1,7 +1,9 @@
 """Reads from a daemon, as Arrow tables."""
 
 import asyncio
+import contextlib
 import json
+import os
 import warnings
 from collections.abc import Awaitable, Iterator
 from datetime import datetime
@@ -10,7 +12,7 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from ticklane import api, locate, settings
-from ticklane.errors import GapWarning
+from ticklane.errors import GapWarning, TicklaneError
 
 type Time = datetime | str | int | float
 type Table = pa.Table
@@ -36,7 +38,11 @@ class _Reads[T, S]:
     def __init__(self, url: str | None = None, *, token: str | None = None, timeout: float = 60) -> None:
         """`url` and `token` default to those of the settings."""
         url = url and (url if "://" in url else f"http://{url}").rstrip("/")
-        self._daemon = locate.daemon(settings.load(token=token), url)
+        self._daemon = api.Endpoint(url or "", lambda: token or os.environ.get("TICKLANE_TOKEN"))
+        # The token of the settings file is only for the daemon that it names.
+        with contextlib.suppress(*[TicklaneError] * bool(url)):
+            if url in (None, "", (own := locate.daemon(settings.load(token=token))).url):
+                self._daemon = own
         self.url = self._daemon.url
         self.timeout = timeout
 

@@ -73,7 +73,7 @@ class Daemon:
             self._failure = self._failure or error
             loop.call_soon_threadsafe(self._ending.set)
 
-        options = locate.nats_options(settings)
+        options = locate.nats_options(structs.replace(settings, party=None))
         for watch in settings.watches:
             _check_watch(watch)
         if settings.store:
@@ -116,6 +116,7 @@ class Daemon:
         try:
             while not await self._ends_within(1):
                 pipeline.review()
+                await asyncio.to_thread(pipeline.following.save)
         finally:
             self._ending.set()
             self._loading.stop()
@@ -195,7 +196,7 @@ class Daemon:
             return None
 
         greeting = {"version": version("ticklane"), "application": pipeline.who.application()}
-        self._loading = Loading(lambda: LocalIntake(pipeline.storing), greeting)
+        self._loading = Loading(lambda: LocalIntake(pipeline.storing), greeting, gate)
         app = http.application(reads, sockets, self._loading, gate, origins=self._settings.origins, problem=problem)
         runner = web.AppRunner(app, access_log=None, logger=logs.without_detail(), shutdown_timeout=1)
         await runner.setup()

@@ -86,9 +86,15 @@ class _Trials:
         return Text("Press b for a tenfold burst, s to stall the store, or Ctrl-C to end.")
 
 
+def _has_keyboard() -> bool:
+    with contextlib.suppress(OSError):
+        return os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
+    return False
+
+
 @contextlib.contextmanager
 def _keys(press: Callable[[str], None]) -> Iterator[None]:
-    if not sys.stdin.isatty() or os.tcgetpgrp(sys.stdin.fileno()) != os.getpgrp():
+    if not _has_keyboard():
         yield
         return
     loop, before = asyncio.get_running_loop(), tty.setcbreak(sys.stdin)

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import uvloop
+from msgspec import structs
 
 from feeds.link import Broker
 from feeds.outbox import Outbox
@@ -32,7 +33,7 @@ def _broker(settings: Settings, config: str | None) -> Iterator[Broker]:
     with contextlib.ExitStack() as stack:
         settings.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not settings.nats and not has_daemon(settings.folder):
-            if child.is_ready(endpoint := locate.daemon(settings)):
+            if child.is_ready(endpoint := locate.daemon(structs.replace(settings, token=None))):
                 raise TicklaneError(
                     f"A daemon with another data folder runs at {endpoint.url}. Pass its --data or --nats."
                 )

@@ -52,9 +52,9 @@ def server_url(settings: Settings, key: str) -> str:
     )
 
 
-def daemon(settings: Settings, url: str | None = None) -> Endpoint:
+def daemon(settings: Settings) -> Endpoint:
     """Without a token in the settings, the daemon of the data folder is asked with its key."""
-    url = url or http_url(settings)
+    url = http_url(settings)
 
     def key() -> str | None:
         return _announced(settings, "key") if url == _url(_announced(settings, "http") or "") else None

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import Counter
 
 from feeds.link import Broker, Link, stay_linked
 from feeds.scanner import Scanned
@@ -14,7 +15,7 @@ from live.reads import Reads
 _REPLY = re.compile(rb"(?!(?:ticks|durable|live|ticklane|party|raw)\.|\$)[^*>]{1,1000}")
 _INBOX = re.compile(rb"[^*>]{1,1000}")
 _REQUEST_BYTES_MAX = 4_096
-_RUNNING_MAX = 2_000
+_RUNNING_MAX, _PARTY_RUNNING_MAX = 2_000, 100
 
 
 class Requests:
@@ -25,6 +26,7 @@ class Requests:
         self.has_tried = False
         self._broker = broker
         self._reads = reads
+        self._asking = Counter[str | None]()
         self._link: Link | None = None
         self._running: set[asyncio.Task[None]] = set()
 
@@ -59,12 +61,17 @@ class Requests:
         READER.set(party)
         if not (link := self._link):
             return
+        self._asking[party] += 1
         try:
+            if party and self._asking[party] > _PARTY_RUNNING_MAX:
+                raise ReadError(429, "too_many", f"A party may have {_PARTY_RUNNING_MAX} requests under way.")
             body, _, headers = await self._reads.answer(
                 name, json_object(payload or b"{}"), size_limit=link.max_payload
             )
         except ReadError as error:
             body, headers = to_json(error.body), {}
+        finally:
+            self._asking -= Counter([party])
         if headers:
             head = "".join(
                 ["NATS/1.0\r\n", *(f"{key}: {value}\r\n" for key, value in headers.items()), "\r\n"]

@@ -1,15 +1,24 @@
 """Keeps the engine's rules of access in step with the store and the settings."""
 
-import contextlib
+import logging
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from lanes.access import Access, Rules
-from lanes.engine import Engine
+from lanes.access import ADMIN, Access, Rules, Token
 from ticklane.files import write_private
+
+if TYPE_CHECKING:
+    from lanes.engine import Engine
+
+log = logging.getLogger("ticklane")
+
+
+def save_copy(folder: Path, rules: Rules) -> None:
+    write_private(folder / "access.json", msgspec.json.encode(rules))
 
 
 class Following:
@@ -17,16 +26,29 @@ class Following:
 
     def __init__(self, folder: Path, engine: Engine) -> None:
         self.on_change: Callable[[], object] = bool
-        self._path, self._engine, self._lock = folder / "access.json", engine, threading.Lock()
-        with contextlib.suppress(OSError, msgspec.DecodeError):
-            engine.access = Access(msgspec.json.decode(self._path.read_bytes(), type=Rules), engine.table.policy.owners)
+        self._folder, self._engine, self._lock = folder, engine, threading.RLock()
+        self._saved: Rules | None = None
+        try:
+            self._saved = msgspec.json.decode((folder / "access.json").read_bytes(), type=Rules)
+        except FileNotFoundError:
+            pass
+        except OSError, msgspec.DecodeError:
+            log.warning("access.json cannot be read, so only commands are let in until the store answers")
+            self._saved = Rules(tokens=[Token(b"", ADMIN, 0, is_revoked=True)])
+        engine.access = Access(self._saved, engine.table.policy.owners)
 
     def take(self, rules: Rules | None = None) -> None:
         """Put new rules in force, or with none, the owners of a new policy."""
         with self._lock:
-            known = self._engine.access.rules
-            self._engine.access = Access(rules or known, self._engine.table.policy.owners)
+            self._engine.access = Access(rules or self._engine.access.rules, self._engine.table.policy.owners)
             self.on_change()
-            if rules and rules != known:
-                with contextlib.suppress(OSError):
-                    write_private(self._path, msgspec.json.encode(rules))
+            self.save()
+
+    def save(self) -> None:
+        with self._lock:
+            if (rules := self._engine.access.rules) and rules is not self._saved:
+                try:
+                    save_copy(self._folder, rules)
+                    self._saved = rules
+                except OSError as error:
+                    log.warning("access.json is out of date, which matters at a start without the store: %s", error)

@@ -197,6 +197,12 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         default = self.classes["default"].compile("default")
         derived = tuple(one.compile(name) for name, one in self.derived.items())
         _read("derived", lambda _: formulas.check_cycles(derived), "")
+        for formula in derived:
+            tenant = self._tenant_of(formula.series)
+            if owned := [one.series for one in formula.inputs if self._tenant_of(one.series) not in ("", tenant)]:
+                raise TicklaneError(
+                    f"derived: {formula.series} would show {owned[0]} to other tenants. Give its source that owner."
+                )
         return Policy(
             derived=derived,
             owners={
@@ -210,6 +216,9 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
             contiguous_sources=frozenset(name for name, source in self.sources.items() if source.contiguous_seq),
             live_rate_max=self.live_rate_max,
         )
+
+    def _tenant_of(self, series: str) -> str:
+        return (self.sources.get(series.partition(":")[0], SourceSettings()).owner or "").partition("/")[0]
 
     def shown(self) -> dict[str, Any]:
         """Give the settings that have a value, with secrets masked."""

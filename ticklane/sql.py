@@ -9,11 +9,13 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
+from store import access
 from store.errors import StoreRefusedError
 from store.schema import migrate
 from ticklane import locate, programs
 from ticklane.errors import TicklaneError
 from ticklane.files import has_daemon
+from ticklane.rules_of_access import save_copy
 from ticklane.servers import private_store
 from ticklane.settings import Settings, mask
 
@@ -52,6 +54,8 @@ def editing(settings: Settings) -> Iterator[psycopg.Connection[Any]]:
             connection.execute("reset search_path")
             migrate(connection)
             yield connection
+            if not has_daemon(settings.folder) and (settings.folder / "access.json").exists():
+                save_copy(settings.folder, access.read(connection))
         except (ValueError, StoreRefusedError) as error:
             raise TicklaneError(str(error)) from None
 
