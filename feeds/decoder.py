@@ -13,19 +13,19 @@ from feeds.arrow_ticks import UnreadableError, read_stream, read_table, spell_ro
 from feeds.checks import settle
 from feeds.fix import Fix
 from feeds.fix_books import ENTRY, OTHER, Books
-from feeds.formats import GAP, TICKS, Custom, Formats
+from feeds.formats import GAP, LISTING, TICKS, Custom, Formats
 from feeds.json_rules import JsonRules
 from feeds.json_ticks import SCRATCH_BYTES, read_messages
 from feeds.rejecting import PLACE_BITS, Rejected, Slice, group_rejects, source_of
-from feeds.rows import BAD_GAP, DECODER_FAILED, KEY_BYTES_MAX, NO_FORMAT, ROW, WHOLE, Buffers
+from feeds.rows import BAD_GAP, BAD_LISTING, DECODER_FAILED, KEY_BYTES_MAX, NO_FORMAT, ROW, WHOLE, Buffers
 from feeds.scanner import SLICE_MESSAGES, pack
-from lanes.headers import GapReport
+from lanes.headers import LISTING_BYTES_MAX, LISTINGS_MAX, GapReport, Listing
 from lanes.kernel import Bytes, Int64s, Records, brief
 from lanes.limits import MESSAGE_TICKS_MAX
 from lanes.names import series_id
 from lanes.notes import Gap
 from lanes.stamps import Stamps
-from lanes.table import NO_SLOT, SeriesTable
+from lanes.table import NO_SLOT, Name, SeriesTable
 from lanes.tick import TICK, Reject, Ticks
 
 # A slice of plain messages ends with the one that takes it past this many ticks.
@@ -154,10 +154,30 @@ class Decoder:
             return reader.read(data, messages, times_ns, out, entries)
         if reader:
             return self._read_custom(whole, reader, indexes, out)
+        if number == LISTING:
+            return _fail(
+                out, [at for at, index in enumerate(indexes) if not self._read_listing(whole, index)], BAD_LISTING
+            )
         failed = [
             at for at, index in enumerate(indexes.tolist()) if number != GAP or not self._read_gap(whole, index, gaps)
         ]
         return _fail(out, failed, BAD_GAP if number == GAP else NO_FORMAT)
+
+    def _read_listing(self, whole: Slice, index: int) -> bool:
+        table, source, payload = self._table, source_of(whole.data, whole.messages[index]), whole.payload(index)
+        try:
+            listing = msgspec.json.decode(payload[: LISTING_BYTES_MAX + 1], type=Listing)
+            metadata = orjson.dumps(listing.metadata)
+        except msgspec.DecodeError, UnicodeError, RecursionError, orjson.JSONEncodeError:
+            return False
+        is_sound = rb"\u0000" not in metadata
+        if (
+            is_sound
+            and len(table.listings) < LISTINGS_MAX
+            and (name := table.mapped(Name(f"{source}:{listing.symbol}", None)))
+        ):
+            table.listings[name.series] = metadata
+        return is_sound
 
     def _read_gap(self, whole: Slice, index: int, gaps: list[Gap]) -> bool:
         try:

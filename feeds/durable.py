@@ -5,8 +5,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable, Mapping
-from typing import Protocol
+from collections.abc import Callable
 
 import numpy as np
 import orjson
@@ -15,16 +14,17 @@ from nats.js.errors import Error as JetStreamError
 from nats.js.errors import ServiceUnavailableError
 
 from feeds import stream
-from feeds.cursors import Cursors
-from feeds.decoder import Decoded, Decoder
+from feeds.decoder import Decoder
 from feeds.link import LINK_ERRORS, Broker, Link, stay_linked
 from feeds.pacer import Pacer, Place, last_whole
+from feeds.passing import Sieve
 from feeds.receiver import Live
 from feeds.rejecting import PLACE_BITS
 from feeds.scanner import Scanned
+from lanes.cursors import Claims, Reign, Resumed
 from lanes.engine import Engine
-from lanes.kernel import Int64s
 from lanes.notes import Gap
+from lanes.units import SECOND
 
 log = logging.getLogger("ticklane")
 
@@ -32,26 +32,18 @@ _PULL_MESSAGES = 8_192
 _PULL_BYTES = 2 << 20
 _PULL_S = 1
 _TRIM_S = 1
-
-
-class Resumed(Protocol):
-    """What the ledger says of earlier runs."""
-
-    @property
-    def positions(self) -> Mapping[str, int]:
-        """The furthest position of each input."""
-
-    @property
-    def durable_ns(self) -> int:
-        """The newest time in the last durable batch, or 0."""
+_HANDOVER_S = 0.05
 
 
 class Durable:
-    """Owned by the receive thread, on a connection of its own. `start` gives None until the store has answered."""
+    """Owned by the receive thread, on a connection of its own. `resumed` gives None until the store has answered.
+
+    In a fleet each instance reads the stream for its own series. `progress` then tells how far they all are.
+    """
 
     def __init__(
         self, broker: Broker, engine: Engine, decoder: Decoder, live: Live, *,
-        limit_bytes: int, start: Callable[[], Resumed | None],
+        limit_bytes: int, resumed: Callable[[], Resumed | None], progress: Callable[[], Resumed | None],
     ) -> None:  # fmt: skip
         self.problem: str | None = "not connected yet"
         self.has_tried = False
@@ -60,10 +52,10 @@ class Durable:
         self._engine = engine
         self._decoder = decoder
         self._limit_bytes = limit_bytes
-        self._start = start
+        self._resumed, self._progress, self._sieve = resumed, progress, Sieve([], "")
         self._identity = ""
         self._pacer = Pacer(engine, live)
-        self._place = Place("", Cursors({}), [], str)
+        self._place = Place("", Claims(engine.table, [Reign(None, {})], "", ""), [], str)
         # The last message handed to the lanes, and its time.
         self._handed = self._handed_ns = self._resumed_ns = 0
         self._consumer = b""
@@ -78,6 +70,13 @@ class Durable:
     def pause(self) -> None:
         """Hand the lanes nothing more."""
         self._pacer.is_paused = True
+
+    def notice(self) -> None:
+        """Look again whether the assignment has changed."""
+        self._pacer.changed.set()
+
+    def _is_current(self) -> bool:
+        return (resumed := self._resumed()) is not None and resumed.flip == self._place.flip
 
     def _on_loss(self, problem: str) -> None:
         self.problem, self.has_tried, self._consumer = problem, True, b""
@@ -102,29 +101,38 @@ class Durable:
         ensure = functools.partial(stream.ensure, jetstream, limit_bytes=self._limit_bytes, replicas=replicas)
         found = await ensure()
         self.problem, self.has_tried = None, True
-        while (resumed := self._start()) is None:
+        while (resumed := self._resumed()) is None:
             await asyncio.sleep(0.1)
-        positions, self._resumed_ns = resumed.positions, resumed.durable_ns
-        self._follow(found := await ensure(), positions)
-        if found.last < max(self._handed, self._place.cursors.furthest >> PLACE_BITS):
+        if self._place.flip not in (None, resumed.flip):
+            # The instance before may still have a live message waiting.
+            intervals = (chosen.interval_ns for chosen in self._engine.table.policy.classes)
+            await asyncio.sleep(min(max(intervals) / SECOND, 1) + _HANDOVER_S)
+        self._resumed_ns = resumed.newest_ns
+        self._follow(found := await ensure(), resumed)
+        if self._place.claims.is_idle:
+            self.backlog = 0
+            await self._pacer.until(lambda: not self._is_current())
+            return
+        if found.last < max(self._handed, self._place.claims.furthest >> PLACE_BITS):
             self._record_loss(time.time_ns(), None)
             # Whatever the stream still has from before the loss is older than what was handed over.
             await self._pacer.until(lambda: self._pacer.is_idle)
             if (first := await stream.first_after(jetstream, found, self._handed_ns)) > max(found.first, 1):
                 await jetstream.purge_stream(stream.STREAM, seq=first)
-            self._follow(await ensure(renew=True), positions)
+            self._follow(await ensure(renew=True), resumed)
         name = await stream.add_reader(jetstream, self._handed + 1)
         self._consumer, self._delivered = name.encode(), 0
         request = {"batch": _PULL_MESSAGES, "max_bytes": _PULL_BYTES + link.max_payload, "expires": _PULL_S * 10**9}
         trimming = asyncio.create_task(self._trim(jetstream))
         try:
-            while self._consumer:
+            while self._consumer and self._is_current():
                 await self._pacer.until(self._pacer.has_room)
                 self._wanted = _PULL_MESSAGES
                 await link.publish(f"$JS.API.CONSUMER.MSG.NEXT.{stream.STREAM}.{name}", orjson.dumps(request), inbox)
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(
-                        self._pacer.until(lambda: self._wanted <= 0 or not self._consumer), 3 * _PULL_S
+                        self._pacer.until(lambda: self._wanted <= 0 or not self._consumer or not self._is_current()),
+                        3 * _PULL_S,
                     )
                 if self._wanted > 0:
                     return
@@ -132,14 +140,19 @@ class Durable:
             self._consumer = b""
             trimming.cancel()
 
-    def _follow(self, found: stream.Stream, positions: Mapping[str, int]) -> None:
-        if found.identity != self._identity:
-            cursors = Cursors(positions, f"durable {found.identity} ")
-            if self._identity or (not cursors.furthest and any(name.startswith("durable") for name in positions)):
+    def _claims(self, resumed: Resumed, identity: str) -> Claims:
+        return Claims(self._engine.table, resumed.reigns, self._engine.share.name, f"durable {identity} ")
+
+    def _follow(self, found: stream.Stream, resumed: Resumed) -> None:
+        if (found.identity, resumed.flip) != (self._identity, self._place.flip):
+            claims, has_past = self._claims(resumed, found.identity), any(one.positions for one in resumed.reigns)
+            is_new = found.identity != self._identity and (self._identity or (has_past and not claims.furthest))
+            if is_new and not claims.is_idle and not claims.furthest:
                 self._record_loss(time.time_ns(), None)
-            self._identity, self._handed = found.identity, last_whole(cursors)
-            stored = [self._handed for _ in self._engine.lanes]
-            self._place = Place(f"durable {found.identity}", cursors, stored, lambda n: f"{stream.STREAM}:{n}")
+            self._identity, self._handed = found.identity, last_whole(claims.complete)
+            self._sieve = Sieve([*filter(None, [resumed.reigns[-1].assignment])], self._engine.share.name)
+            name, stored = f"durable {found.identity}", [self._handed for _ in self._engine.lanes]
+            self._place = Place(name, claims, stored, lambda n: f"{stream.STREAM}:{n}", flip=resumed.flip)
 
     async def _trim(self, jetstream: JetStreamContext) -> None:
         """Remove what every lane has stored, which is the only way that the stream makes room."""
@@ -147,7 +160,11 @@ class Durable:
         while True:
             await asyncio.sleep(_TRIM_S)
             with contextlib.suppress(*LINK_ERRORS):
-                if (stored := min(self._place.stored)) > trimmed and await stream.identity(jetstream) == self._identity:
+                # A batch that a fleet's plan has turned away counts as done, and is not stored.
+                stored = min(self._place.stored) if self._is_current() and not self._place.flip else 0
+                if progress := self._progress():
+                    stored = last_whole(self._claims(progress, self._identity).all_complete)
+                if stored > trimmed and await stream.identity(jetstream) == self._identity:
                     await jetstream.purge_stream(stream.STREAM, seq=stored + 1)
                     trimmed = stored
 
@@ -155,10 +172,17 @@ class Durable:
         deliveries, ended = self._in_order(scanned)
         if deliveries and not self._pacer.is_paused:
             indexes, numbers, times_ns = (np.array(column) for column in zip(*deliveries, strict=True))
-            messages, first = scanned.messages[indexes], 0
+            messages, first, place = scanned.messages[indexes], 0, self._place
+            if (missing := int(numbers[-1]) - self._handed - len(numbers)) and self._handed:
+                self._record_loss(int(times_ns[-1]), missing)
+            self._handed, self._handed_ns = int(numbers[-1]), int(times_ns[-1])
+            if (wanted := self._sieve.wanted(scanned.data, messages)) is not None:
+                # The last message carries the position on.
+                wanted[-1] = True
+                messages, numbers, times_ns = messages.compress(wanted), numbers[wanted], times_ns[wanted]
             while first < len(messages):
                 decoded = self._decoder.decode(scanned.data, messages, times_ns, first, time.time_ns())
-                self._hand_over(decoded, numbers, times_ns, first)
+                self._pacer.hand_over(place, decoded, numbers, int(times_ns[first]))
                 first = decoded.end
                 await asyncio.sleep(0)
         self._wanted = 0 if ended else self._wanted - len(deliveries)
@@ -183,14 +207,6 @@ class Durable:
                 elif consumer == self._consumer:
                     self._consumer = b""
         return deliveries, ended
-
-    def _hand_over(self, decoded: Decoded, numbers: Int64s, times_ns: Int64s, first: int) -> None:
-        last = int(numbers[decoded.end - 1])
-        if (missing := last - self._handed - (decoded.end - first)) and self._handed:
-            self._record_loss(int(times_ns[decoded.end - 1]), missing)
-        self._handed, self._handed_ns = last, int(times_ns[decoded.end - 1])
-
-        self._pacer.hand_over(self._place, decoded, numbers, int(times_ns[first]))
 
     def _record_loss(self, until_ns: int, messages: int | None) -> None:
         log.error("The durable stream was purged or made anew, and lost messages (%s)", messages or "number unknown")

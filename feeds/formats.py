@@ -22,8 +22,8 @@ from lanes.rules import Decoding
 type Custom = Callable[[bytes], Any]
 
 # The formats that a header may name. No header can name code.
-NAMED = ("ticks", "gap", "fix", *RULES)
-UNKNOWN, TICKS, GAP, FIX = range(-1, 3)
+NAMED = ("ticks", "gap", "fix", "listing", *RULES)
+UNKNOWN, TICKS, GAP, FIX, LISTING = range(-1, 4)
 
 _FORMAT, _RESTAMP = (constant(f"\n{name.lower()}:".encode()) for name in (FORMAT, RESTAMP))
 _SPACE, _CR, _LF = b" \r\n"
@@ -48,8 +48,16 @@ def _header(name: Bytes, data: Bytes, start: int, end: int) -> int:
     return -1
 
 
+def name_table(pairs: list[tuple[str, int]]) -> tuple[Bytes, Int64s]:
+    """Lay out names and their numbers for `look_up`."""
+    texts, rows = b"", []
+    for name, number in pairs:
+        rows.append((len(texts), len(texts := texts + name.encode()), number))
+    return constant(texts), np.array(rows, np.int64).reshape(-1, 3)
+
+
 @inline
-def _look_up(texts: Bytes, rows: Int64s, data: Bytes, start: int, end: int, default: int) -> int:
+def look_up(texts: Bytes, rows: Int64s, data: Bytes, start: int, end: int, default: int) -> int:
     for row in range(len(rows)):
         if rows[row, 1] - rows[row, 0] == end - start and same_bytes(data, start, end, texts, rows[row, 0]):
             return rows[row, 2]  # type: ignore[no-any-return]
@@ -68,13 +76,13 @@ def _classify(
         formats[i], restamps[i], size = TICKS, False, size + end - start + 8
         if len(sources) or headers < start:
             source = source_span(data, messages[i])
-            formats[i] = _look_up(texts, sources, data, source[0], source[1], TICKS)
+            formats[i] = look_up(texts, sources, data, source[0], source[1], TICKS)
             at = _header(_FORMAT, data, headers, start)
             if at >= 0:
                 stop = at
                 while stop < start and data[stop] != _CR:
                     stop += 1
-                by_header = _look_up(texts, named, data, at, stop, UNKNOWN)
+                by_header = look_up(texts, named, data, at, stop, UNKNOWN)
                 # A source's own settings for FIX hold when a header names that too.
                 formats[i] = formats[i] if by_header == FIX and are_fix[formats[i]] else by_header
             # The plain reader refuses these.
@@ -146,11 +154,9 @@ class Formats:
             if chosen.format != "ticks":
                 self.all += [found] * (found not in self.all)
                 numbers[source] = self.all.index(found)
-        texts, rows = b"", []
-        for name, number in (*numbers.items(), *zip(NAMED, range(len(NAMED)), strict=True)):
-            rows.append((len(texts), len(texts := texts + name.encode()), number))
-        self._texts, self._are_fix = constant(texts), np.array([isinstance(one.reader, Fix) for one in self.all])
-        self._sources, self._named = np.split(np.array(rows, np.int64), [len(numbers)])
+        self._texts, rows = name_table([*numbers.items(), *zip(NAMED, range(len(NAMED)), strict=True)])
+        self._sources, self._named = np.split(rows, [len(numbers)])
+        self._are_fix = np.array([isinstance(one.reader, Fix) for one in self.all])
 
     def classify(
         self, data: Bytes, messages: Records, bytes_max: int, formats: Int32s, restamps: Bools

@@ -12,10 +12,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from feeds.cursors import Cursors
 from feeds.decoder import Decoder
 from feeds.pacer import Pacer, Place, last_whole
 from feeds.scanner import pack
+from lanes.cursors import Claims, Reign
 from lanes.engine import Engine
 from lanes.headers import FORMAT
 from lanes.kernel import Bytes, Int64s, Records
@@ -83,6 +83,14 @@ class KafkaSource:
         return self._pacer.behind_from_ns(now_ns, min(unread, default=None))
 
     async def run(self) -> None:
+        """Read while this instance owns the source."""
+        while True:
+            if self._engine.share.has_source(self._source):
+                await self._read()
+            self.problem, self._partitions = None, {}
+            await asyncio.sleep(_IDLE_S)
+
+    async def _read(self) -> None:
         import confluent_kafka as kafka
 
         chosen, loop, thread = self._chosen, asyncio.get_running_loop(), ThreadPoolExecutor(1, f"kafka {self._source}")
@@ -93,7 +101,7 @@ class KafkaSource:
         )
         self._consumer.subscribe(list(chosen.topics), on_assign=self._on_assign, on_revoke=self._on_revoke)
         try:
-            while True:
+            while self._engine.share.has_source(self._source):
                 # While the store is behind, the group is told that we are alive, and nothing is fetched.
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._pacer.until(self._pacer.has_room), 1)
@@ -106,8 +114,9 @@ class KafkaSource:
                         first = decoded.end
                         await asyncio.sleep(0)
         finally:
-            thread.submit(self._consumer.close)
+            closing = thread.submit(self._consumer.close)
             thread.shutdown(wait=False)
+        await asyncio.wrap_future(closing)
 
     def _on_error(self, error: Any) -> None:
         self.problem = error.str()
@@ -136,10 +145,10 @@ class KafkaSource:
         # Only now that no other reader can add to the store is it held against what Kafka has.
         low, high = self._consumer.get_watermark_offsets(partition, 2)
         lease, known_as, positions, own.time_ns = taken
-        cursors = Cursors(positions, f"{known_as} ")
-        own.next_offset = max(last_whole(cursors), low)
-        if cursors.furthest and not low <= last_whole(cursors) <= high:
-            log.error("Kafka no longer has offset %d of %s/%d, so ticks are lost", last_whole(cursors), topic, number)
+        claims = self._claims(known_as, positions)
+        own.next_offset = max(stored_until := last_whole(claims.complete), low)
+        if claims.furthest and not low <= stored_until <= high:
+            log.error("Kafka no longer has offset %d of %s/%d, so ticks are lost", stored_until, topic, number)
             from_ns = max(own.time_ns - self._engine.table.policy.max_age_ns, 0)
             self._engine.notes.add_gap(Gap(from_ns, time.time_ns(), "kafka_lost", self._source))
         if own.next_offset > high:
@@ -148,10 +157,14 @@ class KafkaSource:
             first = self._consumer.offsets_for_times([partition], 2)[0].offset
             if not (taken := self._leases.take(name, anew=True)):
                 return
-            lease, known_as, cursors, own.next_offset = taken[0], taken[1], Cursors({}), first if first >= 0 else high
+            lease, known_as, own.next_offset = taken[0], taken[1], first if first >= 0 else high
+            claims = self._claims(known_as, {})
         stored, own.is_behind = [own.next_offset for _ in self._engine.lanes], own.next_offset < high
-        own.place = Place(known_as, cursors, stored, lambda n: f"{topic}/{number}:{n - 1}", lease)
+        own.place = Place(known_as, claims, stored, lambda n: f"{topic}/{number}:{n - 1}", lease)
         self._has_moved, self.problem = True, None
+
+    def _claims(self, known_as: str, positions: Mapping[str, int]) -> Claims:
+        return Claims(self._engine.table, [Reign(None, {"": dict(positions)})], "", f"{known_as} ")
 
     def _place_all(self, is_idle: bool) -> None:
         """Our own batches are stored first, since the decoders' state has already moved past them."""

@@ -9,15 +9,16 @@ import contextlib
 import functools
 import itertools
 import logging
+import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Set
 from dataclasses import dataclass, field
 from typing import Any, override
 
 import nats.errors
 from nats.aio.client import Client
 
-from feeds.scanner import Scanned, Scanner
+from feeds.scanner import MORE_SIDS, Scanned, Scanner
 
 log = logging.getLogger("ticklane")
 
@@ -47,23 +48,31 @@ class Link(Client):
         self._on_messages = on_messages
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._silent_pings = 0
+        self._selected, self._sids, self._group = dict[str, int](), itertools.count(MORE_SIDS), secrets.token_hex(4)
         # Everything that the broker had for us before this time has been taken.
         self.heard_until_ns = time.time_ns()
 
     async def subscribe_bulk(self, subject: str) -> None:
         """Subscribe, and return once the broker has agreed. No other subscription may come before it."""
-        self._bulk = await self.subscribe(subject)
-        assert self._bulk._id == _BULK_SID
+        bulk = await self.subscribe(subject)
+        assert bulk._id == _BULK_SID
         await self.round_trip()
         if self.last_error:
             raise self.last_error
 
-    async def unsubscribe_bulk(self) -> None:
-        """Unsubscribe, and return once everything that the broker had queued has been taken."""
-        asked_ns = time.time_ns()
-        await self._bulk.unsubscribe()
+    async def select(self, subjects: Set[str]) -> None:
+        """Read these subjects in bulk. Return once the broker has agreed, and all that it had queued has been taken.
+
+        They share a queue group, so a message that two of them match comes once.
+        """
+        asked_ns, known = time.time_ns(), self._selected
+        self._selected = {subject: known.get(subject) or next(self._sids) for subject in subjects}
+        added = (f"SUB {subject} {self._group} {self._selected[subject]}\r\n" for subject in subjects - known.keys())
+        self.write("".join([*added, *(f"UNSUB {known[gone]}\r\n" for gone in known.keys() - subjects)]).encode())
         await self.round_trip()
-        self.heard_until_ns = asked_ns
+        if "permissions violation for subscription" in str(self.last_error):
+            raise self.last_error or AssertionError
+        self.heard_until_ns = max(asked_ns, self.heard_until_ns)
 
     async def round_trip(self) -> None:
         # nats-py sends a PING ahead of the commands that it has queued.

@@ -8,12 +8,10 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
-from feeds.cursors import Cursors
 from feeds.decoder import Decoded
 from feeds.receiver import Live
 from feeds.rejecting import PLACE_BITS
+from lanes.cursors import Claims
 from lanes.engine import Engine
 from lanes.kernel import Bools, Int64s
 from lanes.lane import Batch, Lease
@@ -29,19 +27,20 @@ _SLICE_REJECTS_MAX = 10_000
 _WAITING_SLICES_PER_LANE = 2_000
 
 
-def last_whole(cursors: Cursors) -> int:
+def last_whole(complete: int) -> int:
     """Give the number of the last message of which every tick is stored. Messages count from 1."""
-    return max((cursors.complete + 1 >> PLACE_BITS) - 1, 0)
+    return max((complete + 1 >> PLACE_BITS) - 1, 0)
 
 
 class Place(NamedTuple):
     """An input: its name in the ledger, how far earlier runs have stored it, and each lane's last message."""
 
     name: str
-    cursors: Cursors
+    claims: Claims
     stored: list[int]
     describe: Callable[[int], str]
     lease: Lease | None = None
+    flip: int | None = None
 
 
 class Pacer:
@@ -83,8 +82,8 @@ class Pacer:
         """`numbers` are those of the messages in their input."""
         engine, last, loop = self._engine, int(numbers[decoded.end - 1]), asyncio.get_running_loop()
         ticks, positions = decoded.ticks, _positions(numbers, decoded.places)
-        if len(ticks) and positions[0] <= place.cursors.furthest:
-            new = place.cursors.unstored(engine.table.slots["id"][ticks["slot"]], positions)
+        if (new := place.claims.unstored(ticks["slot"], positions)) is not None:
+            engine.sources.overhear(ticks, time.time_ns())
             ticks, positions = ticks.compress(new), positions[new]
         rejects, gaps = self._new_rejects(place, decoded, numbers)
         engine.notes.know(gaps := [*gaps, *decoded.gaps])
@@ -112,15 +111,18 @@ class Pacer:
                     gaps=[] if lane.number else gaps,
                     done=functools.partial(from_writer, stored),
                     lease=place.lease,
+                    flip=place.flip,
                 )
             )
             lane.has_work.set()
 
     def _new_rejects(self, place: Place, decoded: Decoded, numbers: Int64s) -> tuple[list[Reject], list[Gap]]:
-        """Rejects are stored by the lane that owns identity 0. Those past a slice's limit are a gap."""
+        """Those past a slice's limit are a gap."""
         rejects, gaps = list[Reject](), list[Gap]()
         for group in decoded.rejected:
-            new = place.cursors.unstored(np.zeros_like(group.places), _positions(numbers, group.places))
+            new = place.claims.unstored_rejects(group.source, _positions(numbers, group.places))
+            if not new.any():
+                continue
             count, wanted = int(new.sum()), None if new.all() else set(group.places[new].tolist())
             self._engine.tally.receive(count, "rejected")
             self._engine.count_reject(group.source, group.reason, count)

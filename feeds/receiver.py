@@ -11,10 +11,12 @@ import numpy as np
 
 from feeds.decoder import Decoder
 from feeds.link import LINK_ERRORS, Broker, Link, stay_linked
+from feeds.passing import EVERYTHING, Sieve, subjects
 from feeds.rejecting import PLACE_BITS
 from feeds.scanner import Scanned
 from lanes.engine import Engine
 from lanes.kernel import Int64s
+from lanes.plans import Plan
 from lanes.tick import Ticks
 
 log = logging.getLogger("ticklane")
@@ -48,6 +50,7 @@ class Receiver:
         self._last_link: Link | None = None
         self._draining = False
         self._spiller_is_stuck = False
+        self._sieve, self._replanning = Sieve([], ""), asyncio.Lock()
 
     @property
     def heard_until_ns(self) -> int:
@@ -63,7 +66,7 @@ class Receiver:
         self._draining = True
         try:
             if self._link:
-                await asyncio.wait_for(self._link.unsubscribe_bulk(), _DRAIN_S)
+                await asyncio.wait_for(self._link.select(set()), _DRAIN_S)
         except LINK_ERRORS as error:
             log.warning("The broker did not confirm the end of the subscription: %s", error)
         since = self.outage[0] if self.outage else self._engine.unsafe_since(self.heard_until_ns, unheard_only=True)
@@ -76,6 +79,27 @@ class Receiver:
             with contextlib.suppress(*LINK_ERRORS):
                 await asyncio.wait_for(self._link.round_trip(), 1)
 
+    async def replan(self, plan: Plan | None) -> None:
+        """Whatever was published before this is judged by the old plan, and we listen for both until then."""
+        share = self._engine.share
+        async with self._replanning:
+            await self._select(self._subjects(share.plan) | self._subjects(plan))
+            share.apply(plan, time.time_ns())
+            self._sieve = Sieve(plan.assignments if plan else [], share.name)
+            await self._select(self._subjects(plan))
+
+    def _subjects(self, plan: Plan | None) -> frozenset[str]:
+        table = self._engine.table
+        by_symbol = table.policy.sources_by_symbol - table.mapping.keys()
+        return subjects(plan.assignments, self._engine.share.name, by_symbol) if plan else EVERYTHING
+
+    async def _select(self, chosen: frozenset[str]) -> None:
+        if (link := self._link) and not self._draining:
+            try:
+                await link.select(chosen)
+            except LINK_ERRORS:
+                await link.abort()
+
     def note_outage(self) -> None:
         """Bring the gap of an outage that goes on up to date."""
         if (outage := self.outage) and not self._draining:
@@ -83,6 +107,8 @@ class Receiver:
 
     async def take(self, scanned: Scanned) -> None:
         engine, first, now_ns = self._engine, 0, time.time_ns()
+        if (wanted := self._sieve.wanted(scanned.data, scanned.messages)) is not None:
+            scanned = scanned._replace(messages=scanned.messages.compress(wanted))
         times_ns = np.full(len(scanned.messages), now_ns)
         while first < len(scanned.messages):
             if first:
@@ -90,7 +116,10 @@ class Receiver:
             now_ns = time.time_ns()
             decoded = self._decoder.decode(scanned.data, scanned.messages, times_ns, first, now_ns)
             first = decoded.end
-            for group in decoded.rejected:
+            if (ours := engine.share.select(decoded.ticks, int(times_ns[0]), now_ns)) is not None:
+                engine.sources.overhear(decoded.ticks, now_ns)
+                decoded = decoded._replace(ticks=decoded.ticks.compress(ours), places=decoded.places[ours])
+            for group in (group for group in decoded.rejected if engine.share.has_source(group.source)):
                 engine.tally.receive(len(group.places), "rejected")
                 engine.count_reject(group.source, group.reason, len(group.places))
                 engine.notes.add_rejects(
@@ -123,10 +152,12 @@ class Receiver:
     async def _use(self, link: Link) -> None:
         if self._draining:
             return
-        await link.subscribe_bulk("ticks.>")
+        async with self._replanning:
+            await link.select(self._subjects(self._engine.share.plan))
+            self._link = link
         self.note_outage()
         self.first_subscribed_ns = self.first_subscribed_ns or time.time_ns()
-        self._link, self.problem, self.outage = link, None, None
+        self.problem, self.outage = None, None
         self._last_link = link
         self._live.attach(link)
         log.info("Taking ticks from %s", link.connected_url.netloc.rpartition("@")[2] if link.connected_url else "NATS")

@@ -14,6 +14,8 @@ MESSAGE = np.dtype(
 )
 # Bounds one slice of the receive thread's work to about a millisecond.
 SLICE_MESSAGES = 4_096
+# Subscriptions from this number on are read in bulk too.
+MORE_SIDS = 10**9
 _MSG, _HMSG = constant(b"MSG "), constant(b"HMSG ")
 _SPACE, _CR, _LF, _ZERO = b" \r\n0"
 
@@ -72,7 +74,8 @@ def _scan(data: Bytes, at: int, sid: int, messages: Records) -> tuple[int, int, 
         subject = at + (len(_MSG) if plain else len(_HMSG))
         subject_end = _word_end(data, subject)
         sid_end = _word_end(data, subject_end + 1) if subject_end < words_end else subject_end
-        if _number_before(data, sid_end)[0] != sid:
+        own = _number_before(data, sid_end)[0]
+        if own != sid and own < MORE_SIDS:
             return count, at, end + 2
         message = messages[count]
         message["subject"], message["subject_end"] = subject, subject_end

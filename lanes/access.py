@@ -49,11 +49,12 @@ class Token(Struct, frozen=True):
 
 
 class Rules(Struct, frozen=True):
-    """What the store says: each party's patterns, each owned source's party, and the tokens."""
+    """What the store says: each party's patterns, each owned source's party, the tokens, and paused series."""
 
     routes: dict[str, list[str]] = {}
     owners: dict[str, str] = {}
     tokens: list[Token] = []
+    paused: list[str] = []
 
 
 _compiled = functools.lru_cache(ROUTES_MAX)(lambda pattern: any_of([pattern]))

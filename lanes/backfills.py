@@ -18,11 +18,14 @@ class Backfills:
         # Times are kept less NEVER, so that pages of series that are never loaded stay untouched.
         self._until = np.zeros(capacity, np.uint64)
         self._changes = np.zeros(capacity, np.int64)
+        # Series from this slot on may have been written by another instance, up to this time.
+        self._inherited = capacity, NEVER
         self._lock = threading.Lock()
 
     def until_ns(self, head: int) -> int:
         """Give the newest time that files have brought to a series."""
-        return int(self._until[head]) + NEVER
+        first, inherited_ns = self._inherited
+        return max(int(self._until[head]) + NEVER, inherited_ns if head >= first else NEVER)
 
     def changes(self, head: int) -> int:
         """Give a count that rises with each change. What is read after it holds until then."""
@@ -31,6 +34,15 @@ class Backfills:
     def expect(self, head: int, until_ns: int) -> None:
         with self._lock:
             self._until[head] = max(self.until_ns(head), until_ns) - NEVER
+            self.newest_ns = max(self.newest_ns, until_ns)
+
+    def inherit(self, heads: Int64s, known: int, until_ns: int) -> None:
+        """Note that other instances may have written some series, and any that are not among the `known` slots."""
+        with self._lock:
+            self._until[heads] = np.maximum(self._until[heads], np.uint64(until_ns - NEVER))
+            self._changes[heads] += 1
+            if known < len(self._until):
+                self._inherited = min(self._inherited[0], known), max(self._inherited[1], until_ns)
             self.newest_ns = max(self.newest_ns, until_ns)
 
     def note(self, heads: Int64s | list[int]) -> None:

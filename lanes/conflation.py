@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanes.kernel import AHEAD, Int32s, Int64s, Records, brief, inline, kernel, prefetch, slot_ahead, step
+from lanes.kernel import AHEAD, Bools, Int32s, Int64s, Records, brief, inline, kernel, prefetch, slot_ahead, step
 from lanes.limits import POINTS_MAX, SOURCES_MAX
 from lanes.newest import ANY, NEWEST, forget_parts, merge
 from lanes.table import SeriesTable
@@ -71,7 +71,7 @@ def _await_turn(slots: Records, turns: Records, roots: Int32s, slot: int, now_ns
 @kernel
 def _offer(
     ticks: Ticks, now_ns: int, congested: bool, slots: Records, newest: Records, turns: Records, roots: Int32s,
-    gated: Int64s, singles: Int64s,
+    gated: Int64s, singles: Int64s, muted: Bools,
 ) -> int:  # fmt: skip
     """Gate ticks and conflate the fresh ones. List those that go out one by one."""
     count = 0
@@ -82,6 +82,8 @@ def _offer(
         slot = tick["slot"]
         if tick["time"] < now_ns - slots[slot]["max_age"]:
             gated[slots[slot]["source"]] += 1
+            continue
+        if muted[slots[slot]["head"]]:
             continue
         changed = newest[slot]["count"] > 0
         merge(newest[slot], tick)
@@ -167,6 +169,8 @@ class Conflator:
         self._spent_until_ns = 0
         self._collected_ns = 0
         self._steady_since_ns = 0
+        # The series that another instance has begun to publish.
+        self.muted = np.zeros(table.capacity, np.bool_)
         self.gated = np.zeros(SOURCES_MAX, np.int64)
 
     def offer(self, ticks: Ticks, origins: Int64s, now_ns: int, *, congested: bool = False) -> Messages | None:
@@ -175,7 +179,8 @@ class Conflator:
         While the way out is `congested` they are conflated too, which bounds what waits.
         """
         slots, singles = self._table.slots, np.empty(len(ticks), np.int64)
-        count = _offer(ticks, now_ns, congested, slots, self._newest, self._turns, self._roots, self.gated, singles)
+        state = self._newest, self._turns, self._roots, self.gated, singles, self.muted
+        count = _offer(ticks, now_ns, congested, slots, *state)
         if not count:
             return None
         singles, groups = singles[:count], np.arange(count)
@@ -208,6 +213,10 @@ class Conflator:
 
     def forget(self, slots: Int64s, from_ns: int, to_ns: int) -> None:
         forget_parts(self._newest, slots, from_ns, to_ns)
+
+    def hold(self, heads: Records, until_ns: int) -> None:
+        """Start the next interval of some series no sooner than a time."""
+        self._turns["sent"][heads] = until_ns
 
     def next_due_ns(self) -> int | None:
         """Give the time at which `collect` will next have something."""

@@ -15,6 +15,7 @@ from lanes.limits import SOURCES_MAX
 from lanes.minutes import Minutes
 from lanes.notes import Gap, Notes
 from lanes.policy import Policy
+from lanes.share import Share
 from lanes.skips import Hole, Skips
 from lanes.sources import Sources
 from lanes.table import STORE_NONE, SeriesTable
@@ -66,7 +67,8 @@ class Engine:
         # The ticks that reach no lane.
         self.tally = Tally()
         self.conflator = Conflator(self.table)
-        self.sources = Sources(self.table, self.notes, self.conflator.gated)
+        self.share = Share(self.table, self.conflator, self.doubt, self._leave)
+        self.sources = Sources(self.table, self.notes, self.conflator.gated, self.share.has_source)
         self.window = Window(self.table, budget_bytes=window_bytes)
         self.minutes = Minutes(series_max)
         self.trend = Trend()
@@ -85,6 +87,8 @@ class Engine:
         self.window.add(ticks, now_ns)
         if self.table.has_contiguous:
             self._skips.observe(ticks, now_ns)
+        if not self.share.may_publish(now_ns):
+            return ticks, None
         return ticks, self.conflator.offer(ticks, origins, now_ns, congested=congested)
 
     def split(self, ticks: Ticks) -> list[Int64s]:
@@ -136,6 +140,21 @@ class Engine:
 
     def shed(self, lane: Lane, ticks: Ticks, reason: str, now_ns: int) -> None:
         """Give up on ticks that a lane holds, and record the gap."""
+        self._record(ticks, reason, is_counted=True)
+        log.warning("Lane %d is shedding ticks (%s); see ticklane.gaps", lane.number, reason)
+        lane.shed_ns = now_ns
+        lane.tally.settle(len(ticks), "dropped")
+
+    def doubt(self, ticks: Ticks) -> None:
+        """Record a gap around ticks that a move may have lost."""
+        if len(ticks):
+            self._record(ticks, "moved", is_counted=False)
+
+    def _leave(self, slots: Int64s) -> None:
+        self.conflator.forget(slots, NEVER, LATEST)
+        self._skips.forget(slots)
+
+    def _record(self, ticks: Ticks, reason: str, *, is_counted: bool) -> None:
         slots, times = self.table.slots, ticks["time"]
         owners, which, counts = np.unique(slots["head"][ticks["slot"]], return_inverse=True, return_counts=True)
         if whole_sources := len(owners) > _GAP_SERIES_MAX:
@@ -144,10 +163,7 @@ class Engine:
         np.minimum.at(firsts, which, times)
         np.maximum.at(lasts, which, times)
         for owner, first, last, count in np.stack([owners, firsts, lasts, counts], axis=1).tolist():
-            self._lose(owner, first, last, reason, count, whole_source=whole_sources)
-        log.warning("Lane %d is shedding ticks (%s); see ticklane.gaps", lane.number, reason)
-        lane.shed_ns = now_ns
-        lane.tally.settle(len(ticks), "dropped")
+            self._lose(owner, first, last, reason, count if is_counted else None, whole_source=whole_sources)
 
     def unsafe_since(self, now_ns: int, *, unheard_only: bool = False) -> dict[str | None, int]:
         """Give the start of the gap that a crash now would leave: for all sources, and for any that lags further.
@@ -168,8 +184,10 @@ class Engine:
         }
 
     def record_outage(self, since: dict[str | None, int], now_ns: int, reason: str) -> None:
-        for source, from_ns in since.items():
-            self.notes.add_gap(Gap(from_ns, max(now_ns, from_ns + 1), reason, source))
+        scope = plan.scope_of(self.share.name) if (plan := self.share.plan) else [(None, None)]
+        for (lagging, from_ns), (source, symbol) in itertools.product(since.items(), scope):
+            if not lagging or source in (None, lagging):
+                self.notes.add_gap(Gap(from_ns, max(now_ns, from_ns + 1), reason, source or lagging, symbol))
 
     def review(self, now_ns: int) -> None:
         """Do what is due once a second."""
@@ -189,10 +207,10 @@ class Engine:
         self._lose(head, hole.from_ns, hole.to_ns, "skipped_seq", min(hole.missing, LATEST >> 20), exact=True)
 
     def _lose(
-        self, owner: int, first_ns: int, last_ns: int, reason: str, count: int, *,
+        self, owner: int, first_ns: int, last_ns: int, reason: str, count: int | None, *,
         whole_source: bool = False, exact: bool = False,
     ) -> None:  # fmt: skip
         source = owner if whole_source else int(self.table.slots["source"][owner])
         symbol = None if whole_source else self.table.names[owner].series.partition(":")[2]
         self.notes.add_gap(Gap(first_ns, last_ns + 1, reason, self.table.sources[source], symbol, count), exact=exact)
-        self.sources.lose(source, reason, count)
+        self.sources.lose(source, reason, count or 0)

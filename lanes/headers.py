@@ -1,6 +1,6 @@
-"""The headers that a message may have, and the message that reports a gap."""
+"""The headers that a message may have, and the messages that report a gap or a listing."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
@@ -10,6 +10,7 @@ FORMAT = "Ticklane-Format"
 RESTAMP = "Ticklane-Restamp"
 
 GAP_SYMBOLS_MAX = 100
+LISTING_BYTES_MAX, LISTINGS_MAX = 16 << 10, 10_000
 
 type _Nanoseconds = Annotated[int, Meta(ge=10**17, le=2**62)]
 
@@ -20,3 +21,10 @@ class GapReport(Struct, frozen=True, forbid_unknown_fields=True):
     from_ns: _Nanoseconds = field(name="from")
     to_ns: _Nanoseconds = field(name="to")
     symbols: Annotated[list[Annotated[str, Meta(pattern=r"\A[^\x00]{1,128}\Z")]], Meta(max_length=GAP_SYMBOLS_MAX)] = []
+
+
+class Listing(Struct, frozen=True, forbid_unknown_fields=True):
+    """What a venue says of one of its instruments."""
+
+    symbol: Annotated[str, Meta(pattern=r"\A[^\x00]{1,128}\Z")]
+    metadata: dict[str, Any]

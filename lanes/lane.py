@@ -49,6 +49,10 @@ class Batch:
     gaps: Sequence[Gap] = ()
     checked: bool = False
     lease: Lease | None = None
+    # A durable batch is only good under the assignment that it was chosen by.
+    flip: int | None = None
+    # The letters from other instances that it was read from.
+    letters: Sequence[int] = ()
 
 
 class Lane:
@@ -66,6 +70,7 @@ class Lane:
         self.meter = Meter()
         self.has_work = threading.Event()
         self.crowded = threading.Event()
+        self.has_mail = False
         self.spilled_ticks = 0
         self.can_spill = True
         self.shed_ns = 0

@@ -83,6 +83,8 @@ class Notes:
         self._known: dict[tuple[str | None, str | None], dict[int, Gap]] = {}
         self._known_order: deque[Gap] = deque()
         self.known_since_ns = LATEST
+        # In a fleet, others record gaps too.
+        self.is_shared = False
         self._forgotten_ns = NEVER
         self._rejects: deque[Reject] = deque()
         self._reject_bytes = Counter[str]()

@@ -40,6 +40,8 @@ class Policy:
     strict_sources: frozenset[str]
     # The party that owns each source, for those whose settings say so.
     owners: dict[str, str]
+    # The sources whose subjects end in the symbol.
+    sources_by_symbol: frozenset[str]
     derived: tuple[Formula, ...]
     live_rate_max: int
 

@@ -62,6 +62,9 @@ class Listed(NamedTuple):
     last_ns: int | None
     description: str | None = None
     tick_size: float | None = None
+    status: str | None = None
+    rate: float | None = None
+    metadata: dict[str, object] | None = None
 
 
 class Archive(Protocol):

@@ -76,6 +76,9 @@ class Skips:
                 if len(holes) > _HOLES_PER_SERIES_MAX:
                     self._report(head, holes.pop(0))
 
+    def forget(self, slots: Int64s) -> None:
+        self._lasts["set"][slots] = 0
+
     def expire(self, now_ns: int) -> None:
         """Report the holes whose numbers have not turned up."""
         for head in list(self._holes):

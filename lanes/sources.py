@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,9 +18,9 @@ from lanes.units import DAY, HOUR, MINUTE, MS, SECOND
 
 log = logging.getLogger("ticklane")
 
-# `heard` and `stamped` are the arrival and the time of the last tick. `skew` is the most that a time has led its
-# arrival since the last review, which leaves out delays on the way.
-_SOURCE = np.dtype([(name, "i8") for name in ("received", "heard", "stamped", "skew")])
+# `taken` and `stamped` are the arrival and the time of our last tick, and `heard` is when its silence began. `skew` is
+# the most that a time has led its arrival since the last review, which leaves out delays on the way.
+_SOURCE = np.dtype([(name, "i8") for name in ("received", "heard", "stamped", "skew", "taken")])
 # A few late ticks are ordinary. This many in a row, with no fresh one between them, point to a clock.
 _GATED_RUN_MIN = 3
 _ZONE_STEP_NS = 15 * MINUTE
@@ -34,7 +35,7 @@ def _observe(ticks: Ticks, slots: Records, sources: Records) -> None:
         series["first"], series["last"] = min(series["first"], tick["time"]), max(series["last"], tick["time"])
         source = sources[series["source"]]
         source["received"] += 1
-        source["heard"], source["stamped"] = tick["arrival"], tick["time"]
+        source["heard"], source["taken"], source["stamped"] = tick["arrival"], tick["arrival"], tick["time"]
         source["skew"] = max(source["skew"], max(tick["time"], NEVER // 2) - tick["arrival"])
 
 
@@ -63,7 +64,8 @@ class _Review:
 class Sources:
     """The receive thread observes, any thread counts a loss, and the main thread reviews once a second."""
 
-    def __init__(self, table: SeriesTable, notes: Notes, gated: Int64s) -> None:
+    def __init__(self, table: SeriesTable, notes: Notes, gated: Int64s, is_ours: Callable[[str], bool]) -> None:
+        self._is_ours = is_ours
         self._table = table
         self._notes = notes
         self._gated = gated
@@ -76,6 +78,10 @@ class Sources:
     def observe(self, ticks: Ticks) -> None:
         _observe(ticks, self._table.slots, self._sources)
 
+    def overhear(self, ticks: Ticks, now_ns: int) -> None:
+        """Note that sources are not silent, by ticks that are another instance's."""
+        self._sources["heard"][self._table.slots["source"][ticks["slot"]]] = now_ns
+
     def lose(self, source: int, reason: str, count: int) -> None:
         with self._lock:
             self._reviews[source].losses[reason] += count
@@ -87,7 +93,7 @@ class Sources:
     def delayed_times(self, now_ns: int) -> dict[int, int]:
         """Give the last time of each source that is sending now. One over a day behind is a replay, not a feed."""
         sources = self._sources[: len(self._table.sources)]
-        active = (sources["heard"] > now_ns - 10 * SECOND) & (sources["stamped"] > now_ns - DAY)
+        active = (sources["taken"] > now_ns - 10 * SECOND) & (sources["stamped"] > now_ns - DAY)
         return {int(source): int(sources["stamped"][source]) for source in np.flatnonzero(active)}
 
     def review(self, now_ns: int) -> None:
@@ -95,14 +101,16 @@ class Sources:
         for source, name in enumerate(self._table.sources[:]):
             with self._lock:
                 review = self._reviews[source]
-            received, heard_ns, _, skew_ns = self._sources[source].item()
+            received, heard_ns, _, skew_ns, _ = self._sources[source].item()
             gated = int(self._gated[source])
             review.rate = (received - review.received) * SECOND / max(elapsed_ns, 1)
             if skew_ns != NEVER:
                 review.skew_ns, self._sources["skew"][source] = skew_ns, NEVER
                 self._review_gate(name, review, received - review.received, gated - review.gated)
             review.received, review.gated = received, gated
-            if heard_ns:
+            if heard_ns and not self._is_ours(name):
+                self._sources["heard"][source], review.silent = now_ns, False
+            elif heard_ns:
                 self._review_silence(source, review, heard_ns, now_ns)
 
     def _review_gate(self, name: str, review: _Review, received: int, gated: int) -> None:

@@ -125,6 +125,9 @@ class SeriesTable:
         self._source_numbers: dict[str, int] = {}
         self._prefixes: dict[str, int] = {}
         self.mapping: SymbolMap = {}
+        self._paused: set[str] = set()
+        # What venues have said of their instruments, as JSON, until the keeper has saved it.
+        self.listings: dict[str, bytes] = {}
         self.has_contiguous = bool(policy.contiguous_sources)
         self._targets: dict[str, set[str]] = {}
         # The places in the text of the keys that the map leads elsewhere.
@@ -162,7 +165,7 @@ class SeriesTable:
     def resolve(self, name: Name) -> int:
         """Give the slot of a name as its source writes it. The index then has it, until the map changes."""
         with self._lock:
-            if not (mapped := self._mapped(name)):
+            if not (mapped := self.mapped(name)):
                 raise UnmappedError("the symbol is not in the source's map")
             slot = self.intern(mapped)
             if mapped != name:
@@ -182,7 +185,7 @@ class SeriesTable:
         """Note that a format numbers the trades of these series one by one."""
         self.slots["contiguous"][slots], self.has_contiguous = True, True
 
-    def _mapped(self, name: Name) -> Name | None:
+    def mapped(self, name: Name) -> Name | None:
         source, _, symbol = name.series.partition(":")
         if target := self.mapping.get(source, {}).get(symbol):
             return Name(f"{source}:{target}", name.point)
@@ -192,7 +195,7 @@ class SeriesTable:
         mapped = [self._source_numbers.get(source, -1) for source in (*self.mapping, *self.policy.strict_sources)]
         is_own = np.ones(len(self), np.bool_)
         for slot in np.flatnonzero(np.isin(self.slots["source"][: len(self)], mapped)).tolist():
-            is_own[slot] = self._mapped(self.names[slot]) == self.names[slot]
+            is_own[slot] = self.mapped(self.names[slot]) == self.names[slot]
         _index_slots(
             index := np.zeros(len(self.index), np.int64), self.text, self.seed, self.slots, np.flatnonzero(is_own)
         )
@@ -230,6 +233,15 @@ class SeriesTable:
                 for (field, _), value in zip(_RULES, self._rules(name.series, int(record["source"])), strict=True):
                     record[field] = value
 
+    def pause(self, paused: set[str]) -> None:
+        """Store nothing of these series, whatever their class."""
+        with self._lock:
+            changed, self._paused = paused ^ self._paused, paused
+            for series in changed:
+                if (head := self.find(series)) is not None:
+                    stores = STORE_NONE if series in paused else STORES.index(self.policy.class_of(series).store)
+                    self.slots["stores"][[head, *self.points_of(head).values()]] = stores
+
     def _rules(self, series: str, source: int) -> tuple[int, ...]:
         chosen: Class = self.policy.class_of(series)
         self.source_classes[source].add(chosen.name)
@@ -237,6 +249,7 @@ class SeriesTable:
             self._prefixes[chosen.name] = self._keep(f"live.{chosen.name}.".encode())
         contiguous = self.sources[source] in self.policy.contiguous_sources
         prefix, stores = self._prefixes[chosen.name], STORES.index(chosen.store)
+        stores = STORE_NONE if series in self._paused else stores
         spans = chosen.max_age_ns, chosen.interval_ns, chosen.window_ns
         return *spans, chosen.window_ticks, prefix, stores, chosen.drops_backlog, contiguous
 
@@ -250,7 +263,7 @@ class SeriesTable:
         rules = self._rules(name.series, source)
         self.slots[slot] = (identity, LATEST, NEVER, head, key, label, tail, source, identity % self.lanes, *rules)
         self.names.append(name)
-        if not (self.mapping or self.policy.strict_sources) or self._mapped(name) == name:
+        if not (self.mapping or self.policy.strict_sources) or self.mapped(name) == name:
             _index_slot(self.index, self.text, self.seed, slot, key)
         return slot
 

@@ -130,6 +130,9 @@ class Window:
         """Give a count that rises with every change to a series."""
         return int(self._runs["taken"][head])
 
+    def all_taken(self) -> Int64s:
+        return np.array(self._runs["taken"][: len(self._table)])
+
     def since_ns(self, head: int, now_ns: int) -> int:
         """Give the time from which the window has every tick that this process has taken for a series."""
         since_ns, *_, trimmed = self._runs[head].item()

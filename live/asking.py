@@ -154,9 +154,36 @@ class Delete(Span, frozen=True, kw_only=True):
     series: SeriesName
 
 
+type Instance = Annotated[str, _SHORT_TEXT, Meta(description="The name of an instance")]
+
+
+class Fleet(Asked, frozen=True, kw_only=True):
+    """Each instance's state, load and share."""
+
+
+class Move(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Give an instance a source, the series that match, or with *, whatever is not assigned."""
+
+    match: Match
+    instance: Instance
+
+
+class Drain(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Move an instance's share away, and wait until it can be stopped with no gap."""
+
+    instance: Instance
+
+
+class Balance(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Measure each series' rate, and even out the instances."""
+
+    dry_run: bool = False
+
+
+FLEET_CHANGES = {kind.__name__.lower(): kind for kind in (Move, Drain, Balance)}
 READS: dict[str, type[Asked]] = {
     kind.__name__.lower(): kind
-    for kind in (Series, Last, History, Asof, Candles, Movers, Gaps, Files, Rejects, Status, Whoami)
+    for kind in (Series, Last, History, Asof, Candles, Movers, Gaps, Files, Rejects, Status, Whoami, Fleet)
 }
 
 

@@ -14,11 +14,12 @@ from live.plant import Plant, gap_fields
 
 
 def _describe(plant: Plant, listed: Listed) -> dict[str, Any]:
-    table, (series, first_ns, last_ns, description, tick_size) = plant.engine.table, listed
+    table, (series, first_ns, last_ns, description, tick_size, status, rate, metadata) = plant.engine.table, listed
     if (head := table.find(series)) is not None and (newest_ns := int(table.slots["last"][head])) != NEVER:
         first_ns = min(int(table.slots["first"][head]), LATEST if first_ns is None else first_ns)
         last_ns = max(newest_ns, NEVER if last_ns is None else last_ns)
-    chosen = table.policy.class_of(series)
+    chosen, plan = table.policy.class_of(series), plant.engine.share.plan
+    is_moving = plan and len({assignment.owner(series) for assignment in plan.assignments}) > 1
     return {
         "series": series,
         "class": chosen.name,
@@ -27,6 +28,10 @@ def _describe(plant: Plant, listed: Listed) -> dict[str, Any]:
         "last_seen": last_ns,
         "description": description,
         "tick_size": tick_size,
+        "status": status or ("migrating" if is_moving else "active"),
+        "owner": None if READER.get() else plant.owner(series),
+        "rate": rate,
+        "metadata": metadata,
         "max_age_ns": chosen.max_age_ns,
         "silent_after_ns": chosen.silent_after_ns,
         "timezone": chosen.session.zone.key,

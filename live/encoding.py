@@ -13,14 +13,17 @@ from live.asking import bad
 
 MEDIA_TYPES = {"json": "application/json", "arrow": "application/vnd.apache.arrow.stream", "csv": "text/csv"}
 _TEXTS = dict.fromkeys(("series", "point", "side", "class", "subject", "description"), pa.string())
-_TEXTS |= dict.fromkeys(("source", "symbol", "reason", "path", "state", "example", "position"), pa.string())
+_TEXTS |= dict.fromkeys(
+    ("source", "symbol", "reason", "path", "state", "example", "position", "status", "owner", "metadata"), pa.string()
+)
 _INTEGERS = dict.fromkeys(("time", "trade_time", "quote_time", "seq", "first_seen", "last_seen"), pa.int64())
 _INTEGERS |= dict.fromkeys(("from", "to", "count", "first", "last", "rows", "stored", "passed", "rejected"), pa.int64())
 _FLAGS = dict.fromkeys(("month_high", "month_low", "year_high", "year_low"), pa.bool_())
 _NEWEST = ("series", "point", "time", *VALUES, "side", "seq", "trade_time", "quote_time")
 _MOVES = ("series", "time", "price", "previous_close", "change", "change_percent", "high", "low", "volume", "value")
+_STATE = ("status", "owner", "rate", "metadata")
 _ROWS = {
-    "series": ("series", "class", "subject", "first_seen", "last_seen", "description", "tick_size"),
+    "series": ("series", "class", "subject", "first_seen", "last_seen", "description", "tick_size", *_STATE),
     "last": _NEWEST,
     "asof": _NEWEST,
 }
@@ -79,6 +82,7 @@ def _table(name: str, reply: dict[str, Any]) -> tuple[Any, list[Any]]:
         for row in [item] * ("time" in item or "points" not in item)
         + [{"series": item["series"]} | point for point in item.get("points", ())]
     ]
+    rows = [row | {"metadata": to_json(row["metadata"]).decode()} if row.get("metadata") else row for row in rows]
     types = _TEXTS | _INTEGERS | _FLAGS
     return pa.Table.from_pylist(
         rows, pa.schema({column: types.get(column, pa.float64()) for column in _ROWS[name]})
@@ -89,7 +93,7 @@ def encode(name: str, reply: dict[str, Any], encoding: str) -> Encoded:
     """Outside JSON, `next` and `gaps` travel as headers, and in Arrow's metadata too."""
     if encoding == "json":
         return Encoded(to_json(reply), MEDIA_TYPES[encoding], {})
-    if name in ("status", "whoami"):
+    if name in ("status", "whoami", "fleet"):
         raise bad("format", f"{name} is not a table, so it only comes as json")
     table, gaps = _table(name, reply)
     few = gaps

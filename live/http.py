@@ -1,7 +1,7 @@
 """The HTTP interface."""
 
 import ipaddress
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -11,7 +11,7 @@ from lanes import fields
 from lanes.access import READER
 from lanes.tables import arrow_bytes
 from live import openapi, static
-from live.asking import READS, ReadError, Replay, convert
+from live.asking import FLEET_CHANGES, READS, ReadError, Replay, convert
 from live.encoding import MEDIA_TYPES, to_json
 from live.gate import Gate, Need, TooFastError, party_of
 from live.loading import Loading
@@ -82,9 +82,9 @@ def _guard(gate: Gate, needs: Mapping[tuple[str, str], Need], origins: Collectio
 
 def application(
     reads: Reads, sockets: Sockets, loading: Loading, gate: Gate, *, origins: Collection[str],
-    problem: Callable[[], str | None],
+    problem: Callable[[], str | None], change: Callable[[str, dict[str, str]], Awaitable[object]],
 ) -> web.Application:  # fmt: skip
-    """`problem` says why no ticks are taken, or gives None."""
+    """`problem` says why no ticks are taken, or gives None. `change` deletes, or changes the fleet."""
     udf = Udf(reads)
 
     async def healthz(_: web.Request) -> web.Response:
@@ -110,8 +110,8 @@ def application(
     async def replay(request: web.Request) -> web.Response:
         return _json(await loading.replay(convert(_parameters(request), Replay)))
 
-    async def delete(request: web.Request) -> web.Response:
-        return _json(await reads.delete(_parameters(request)))
+    async def changing(request: web.Request) -> web.Response:
+        return _json(await change(request.path.rpartition("/")[2], _parameters(request)))
 
     async def datafeed(request: web.Request) -> web.Response:
         answer, parameters = getattr(udf, request.path.removeprefix("/udf/")), _parameters(request)
@@ -132,7 +132,8 @@ def application(
         ("GET", ["/metrics"], "metrics", metrics),
         ("GET", ["/api/load"], "admin", loading.serve),
         ("POST", ["/api/rejects/replay"], "admin", replay),
-        ("DELETE", ["/api/history"], "admin", delete),
+        ("DELETE", ["/api/history"], "admin", changing),
+        ("POST", [f"/api/fleet/{name}" for name in FLEET_CHANGES], "admin", changing),
     ]
     needs = {(method, path): need for method, paths, need, _ in routes for path in paths}
     app = web.Application(middlewares=[_guard(gate, needs, origins)])

@@ -17,6 +17,10 @@ def _session_start(chart: Chart, now_ns: int) -> int:
     return max(opens for opens, _ in chart.grid.session.spans(now_ns - 8 * DAY, now_ns + 1))
 
 
+def rank(row: dict[str, Any], by: str) -> float:
+    return -abs(size) if isinstance(size := row["change_percent" if by == "change" else by], float) else 1
+
+
 def movers(plant: Plant, reads: CandleReads, asked: asking.Movers) -> dict[str, Any]:
     heads, now_ns = reads.heads(None, asked.match, None, asking.CANDLE_MATCHES_MAX), plant.clock()
     found, starts = [], dict[object, int]()
@@ -39,8 +43,7 @@ def movers(plant: Plant, reads: CandleReads, asked: asking.Movers) -> dict[str, 
             "change_percent": 100 * change / abs(before) if before and change is not None else None,
         }
         found.append((row | {name: float(today[name]) for name in ("high", "low", "volume", "value")}, chart))
-    key = "change_percent" if asked.by == "change" else asked.by
-    found.sort(key=lambda item: -abs(size) if isinstance(size := item[0][key], float) else 1)
+    found.sort(key=lambda item: rank(item[0], asked.by))
     return {"movers": [row | _extremes(reads, chart, row) for row, chart in found[: asked.limit]]}
 
 

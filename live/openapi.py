@@ -61,6 +61,8 @@ def document() -> dict[str, Any]:
     paths = {path: {"get": operation} for path, operation in gets.items()}
     paths["/api/history"]["delete"] = _operation(asking.Delete.__doc__ or "", _parameters(asking.Delete), json)
     paths["/api/rejects/replay"] = {"post": _operation(asking.Replay.__doc__ or "", _parameters(asking.Replay), json)}
+    for name, change in asking.FLEET_CHANGES.items():
+        paths[f"/api/fleet/{name}"] = {"post": _operation(change.__doc__ or "", _parameters(change), json)}
     return {
         "openapi": "3.1.0",
         "info": {"title": "ticklane", "version": version("ticklane")},

@@ -6,6 +6,7 @@ import heapq
 import threading
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,12 +22,15 @@ from lanes.notes import Fill, Gap, unfilled
 from lanes.policy import Class
 from lanes.reading import Archive, ArchiveError, Listed
 from lanes.table import Name
-from lanes.tick import TICK, Ticks, join
+from lanes.tick import SKEW_MAX_NS, TICK, Ticks, join
 from live.asking import ReadError, Span, Time, bad
 
 _NO_TICKS: Ticks = np.empty(0, TICK)
 _PICK_ROWS = 20_000
 _SUGGESTIONS_FROM_MAX = 20_000
+
+# Set while a read is answered for the series of one instance of a fleet.
+OWNER = ContextVar[str | None]("owner", default=None)
 
 
 class NeedsStoreError(Exception):
@@ -48,7 +52,7 @@ class Plant:
 
     `floor_ns` gives the newest time that earlier runs or files may have stored, of a series or any. `spilled` gives
     the spans, ends included, that wait on disk for a lane; while `is_recovering`, some are of earlier runs.
-    `durable_behind` gives the time from which the durable tier has yet to store ticks.
+    `behind` gives the time from which the durable tier, or a series' `owner` elsewhere, has yet to store ticks.
     """
 
     engine: Engine
@@ -57,7 +61,8 @@ class Plant:
     floor_ns: Callable[[int | None], int]
     spilled: Callable[[int], list[tuple[int, int]]]
     is_recovering: Callable[[], bool] = bool
-    durable_behind: Callable[[str, int], int | None] = lambda source, now_ns: None
+    behind: Callable[[str, int], int | None] = lambda series, now_ns: None
+    owner: Callable[[str], str] = str
     read_time: Callable[[str], int]
     clock: Callable[[], int] = time.time_ns
     patience: threading.local = field(default_factory=threading.local)
@@ -113,9 +118,9 @@ class Plant:
     def head(self, series: str) -> int:
         table = self.engine.table
         if (head := self.find(series)) is not None:
-            return head
+            return self._afresh(head)
         if self.sees(series) and self.archive.find(series, 1, exact=True):
-            return table.intern(Name(series, None))
+            return self._afresh(table.intern(Name(series, None)))
         names = [found.series for found in self.archive.find("*", _SUGGESTIONS_FROM_MAX)]
         names += [name.series for name in table.names[-_SUGGESTIONS_FROM_MAX:]]
         spelled = {
@@ -131,8 +136,14 @@ class Plant:
             raise bad("series", "give either series or match")
         if series is not None:
             return [self.head(series)]
-        names = sorted(self.matching(str(match), most))
-        return [self.engine.table.intern(Name(name, None)) for name in names]
+        names = (name for name in sorted(self.matching(str(match), most)) if OWNER.get() in (None, self.owner(name)))
+        return [self._afresh(self.engine.table.intern(Name(name, None))) for name in names]
+
+    def _afresh(self, head: int) -> int:
+        """Nothing that was learnt of another instance's series holds for longer than one read."""
+        if OWNER.get() not in (None, self.engine.share.name):
+            self.engine.backfills.inherit(np.array([head]), self.engine.table.capacity, self.clock() + SKEW_MAX_NS)
+        return head
 
     def matching(self, match: str, most: int) -> dict[str, Listed]:
         """List the series that match, with what the store knows of them."""
@@ -238,7 +249,7 @@ class Plant:
         """Call it after `pending` and before the store, which is the way that ticks move."""
         # The window has a spilled tick, but a durable one only once it is stored.
         spans = self.spilled(int(self.engine.table.slots["lane"][head])) if from_ns < window_from_ns else []
-        if (behind_ns := self.durable_behind(self.name(head).partition(":")[0], now_ns := self.clock())) is not None:
+        if (behind_ns := self.behind(self.name(head), now_ns := self.clock())) is not None:
             spans.append((behind_ns, now_ns))
         spans = [(first_ns, last_ns) for first_ns, last_ns in spans if first_ns < to_ns and last_ns >= from_ns]
         return [Gap(min(spans)[0], max(last_ns for _, last_ns in spans) + 1, "backlog")] if spans else []
@@ -248,7 +259,7 @@ class Plant:
     ) -> list[Gap]:
         notes, series = self.engine.notes, self.name(head)
         gaps = notes.gaps_of(series, from_ns, to_ns)
-        if from_ns < notes.known_since_ns and not in_window:
+        if (from_ns < notes.known_since_ns or notes.is_shared) and not in_window:
             gaps = list(
                 ({gap.id: gap for gap in self.archive.gaps(series, from_ns, to_ns)} | {g.id: g for g in gaps}).values()
             )

@@ -5,29 +5,31 @@ import contextvars
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from msgspec import structs, to_builtins
 
 from lanes.access import READER
+from lanes.bars import BAR, Bars
 from lanes.kernel import Int64s
 from lanes.reading import ArchiveError
 from lanes.table import TableFullError
 from lanes.tick import LATEST
 from live import asking, catalogue
 from live.asking import READS, Asked, ReadError, bad
-from live.candles import CandleReads
+from live.candles import COLUMNS, CandleReads
 from live.encoding import Encoded, encode
 from live.history import history
 from live.latest import Latest
 from live.movers import movers
-from live.plant import NeedsStoreError, Plant
+from live.peers import Peers, gather
+from live.plant import OWNER, NeedsStoreError, Plant
 
 CONNECTIONS = 4
 TIME_LIMIT_S = 10
 _WAITING_MAX = 1_000
-_PIPELINE = ("status", "files")
+_PIPELINE = ("status", "files", "fleet")
 
 type Remove = Callable[[int, Int64s, int, int], Awaitable[int]]
 
@@ -35,7 +37,12 @@ type Remove = Callable[[int, Int64s, int, int], Awaitable[int]]
 class Reads:
     """Owned by the main thread's event loop. What memory can answer is answered there; the rest goes to a thread."""
 
-    def __init__(self, plant: Plant, status: Callable[[], dict[str, Any]], remove: Remove) -> None:
+    def __init__(
+        self, plant: Plant, status: Callable[[], dict[str, Any]], remove: Remove, peers: Peers | None = None
+    ) -> None:
+        self.peers, self.fleet = peers, cast(Callable[[], dict[str, Any]], dict)
+        # Other instances' reads have threads of their own, or two could wait for each other.
+        self._peers_threads = ThreadPoolExecutor(CONNECTIONS, "peer")
         self.plant = plant
         self.latest = Latest(plant)
         self.candles = CandleReads(plant)
@@ -45,7 +52,8 @@ class Reads:
         self._waiting = 0
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._threads, self._peers_threads):
+            threads.shutdown(wait=False, cancel_futures=True)
 
     async def answer(self, name: str, parameters: Mapping[str, Any] | Any, *, size_limit: int = LATEST) -> Encoded:
         if name not in READS:
@@ -55,7 +63,7 @@ class Reads:
         if name in _PIPELINE and READER.get():
             raise asking.needs_admin()
         asked = asking.convert(parameters, READS[name])
-        if name in ("status", "whoami"):
+        if name in ("status", "whoami", "fleet"):
             return self._fit(name, asked, size_limit)
         return await self.run(lambda: self._fit(name, asked, size_limit))
 
@@ -72,7 +80,11 @@ class Reads:
             try:
                 deadline = time.monotonic() + TIME_LIMIT_S
                 return await asyncio.get_running_loop().run_in_executor(
-                    self._threads, contextvars.copy_context().run, self._patiently, work, deadline
+                    self._peers_threads if OWNER.get() else self._threads,
+                    contextvars.copy_context().run,
+                    self._patiently,
+                    work,
+                    deadline,
                 )
             finally:
                 self._waiting -= 1
@@ -113,7 +125,7 @@ class Reads:
     def _fit(self, name: str, asked: Asked, size_limit: int) -> Encoded:
         """Answer within a size. A page of history shrinks until it fits, and its cursor leads on."""
         while True:
-            reply = self._reply(asked)
+            reply = self.reply(asked)
             encoded = encode(name, reply, asked.format)
             size = len(encoded.body) + sum(len(key) + len(value) + 4 for key, value in encoded.headers.items()) + 16
             if size <= size_limit:
@@ -124,6 +136,21 @@ class Reads:
                 )
                 raise ReadError(413, "too_large", message)
             asked = structs.replace(asked, limit=max(len(reply["time"]) * size_limit // size * 9 // 10, 1))
+
+    def reply(self, asked: Asked) -> dict[str, Any]:
+        """Call it under `run`."""
+        if self.peers and not OWNER.get():
+            return gather(self.peers, asked, self._reply, self.plant.may_wait)
+        return self._reply(asked)
+
+    def newest(self, head: int, asked: asking.Candles, span: tuple[int, int], count: int) -> tuple[Bars, list[Any]]:
+        """Give a series' last candles in a span, and the fields of their gaps."""
+        series, (from_ns, to_ns) = self.plant.name(head), (f"{np.datetime64(edge, 'ns')}Z" for edge in span)
+        reply = self.reply(structs.replace(asked, series=series, from_=from_ns, to=to_ns, limit=count))
+        bars = np.zeros(len(reply["time"]), BAR)
+        for name in COLUMNS:
+            bars[name] = reply[name]
+        return bars, reply["gaps"]
 
     def _reply(self, asked: Asked) -> dict[str, Any]:
         match asked:
@@ -143,6 +170,8 @@ class Reads:
                 return catalogue.gaps(self.plant, asked)
             case asking.Rejects():
                 return catalogue.rejects(self.plant, asked)
+            case asking.Fleet():
+                return self.fleet()
             case asking.Whoami():
                 return {"party": READER.get(), "time": self.plant.clock()}
             case asking.Files():

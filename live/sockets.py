@@ -6,9 +6,11 @@ import functools
 import re
 import socket
 from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
 import orjson
 from aiohttp import WSMsgType, web
@@ -17,7 +19,8 @@ from msgspec import Struct
 from lanes.access import READER
 from lanes.bars import Bars
 from lanes.grid import FIRST_NS, LAST_NS
-from lanes.names import any_of
+from lanes.names import any_of, split_series, subject_tail
+from lanes.table import Name, TableFullError
 from lanes.units import SECOND, duration_ns
 from live import asking
 from live.asking import ReadError, bad, needs_admin
@@ -25,7 +28,6 @@ from live.candles import COLUMNS, Chart
 from live.encoding import to_json
 from live.frames import Frames
 from live.gate import PROTOCOL, Gate, party_of, presented
-from live.plant import gap_fields
 from live.reads import Reads
 
 SUBSCRIPTIONS_MAX = 1_000
@@ -35,6 +37,14 @@ _CANDLES_MAX = 5_000
 # What the kernel buffers for a stalled subscriber is stale by the time that it is read, so it is kept small.
 _SEND_BUFFER_BYTES = 32 << 10
 _HANDED_SLICES_MAX = 4_096
+_SUBJECTS_MAX = 2_000
+
+
+class _Named(Struct):
+    series: str
+
+
+_SERIES_OF = msgspec.json.Decoder(_Named).decode
 
 
 class Subscribe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -116,16 +126,35 @@ class Sockets:
         self._growing: dict[_Subscription, int] = {}
         self._handed: deque[Frames] = deque(maxlen=_HANDED_SLICES_MAX)
         self._is_called = False
+        # In a fleet, live messages come through the broker. This subscribes there to what `subjects` gives.
+        self.tune: Callable[[], Awaitable[None]] | None = None
         self._open: set[_Client] = set()
         self._closing: set[asyncio.Task[bool]] = set()
 
     def hand_over(self, frames: Frames) -> None:
         """Take live messages from the receive thread."""
-        if self._by_head or self._growing:
+        if (self._by_head or self._growing) and not self.tune:
             self._handed.append(frames)
             if not self._is_called:
                 self._is_called = True
                 self._loop.call_soon_threadsafe(self._deliver)
+
+    def subjects(self) -> set[str]:
+        if self._growing or len(self._by_head) > _SUBJECTS_MAX:
+            return {"live.>"}
+        return {f"live.*.{subject_tail(self._plant.name(head))}" for head in self._by_head}
+
+    def overhear(self, payloads: list[bytes]) -> None:
+        """Take live messages from the broker."""
+        table, heard = self._plant.engine.table, []
+        for payload in payloads:
+            with contextlib.suppress(ValueError, LookupError, TypeError, TableFullError):
+                split_series(series := _SERIES_OF(payload).series)
+                heard.append((table.intern(Name(series, None)), payload))
+        self._grow()
+        for head, payload in heard:
+            for own in self._by_head.get(head, ()):
+                own.offer(head, payload)
 
     def review(self) -> None:
         """Follow a change of access: end the links that have lost theirs, and start anew those whose routes differ."""
@@ -219,8 +248,12 @@ class Sockets:
                 self._grow()
             heads = await reads.run(lambda: self._plant.heads(asked.series, asked.match, asking.MATCHES_MAX))
             self._listen(own, heads)
-            snapshot = await reads.run(lambda: reads.latest.messages(heads))
-            for head, message in zip(heads, snapshot, strict=True):
+            if self.tune:
+                await self.tune()
+            reply = await reads.run(lambda: reads.reply(asking.Last(series=asked.series, match=asked.match)))
+            snapshot = reply["series"] if own.pattern else [reply]
+            for message in snapshot:
+                head = self._plant.engine.table.find(message["series"])
                 if head in own.waiting and _parsed(own.waiting[head]).get("time", LAST_NS) < message.get(
                     "time", FIRST_NS
                 ):
@@ -251,12 +284,11 @@ class Sockets:
         heads, confirmed, table_size = list[int](), set[int](), -1
 
         def read(head: int) -> tuple[Chart, Bars, Any]:
-            chart = reads.candles.chart(head, wanted)
-            return chart, *reads.candles.newest(chart, FIRST_NS, LAST_NS, asked.limit)
+            return reads.candles.chart(head, wanted), *reads.newest(head, wanted, (FIRST_NS, LAST_NS), asked.limit)
 
         while True:
             try:
-                if table_size != len(plant.engine.table) and (own.pattern or not heads):
+                if (table_size != len(plant.engine.table) or self.tune) and (own.pattern or not heads):
                     size = len(plant.engine.table)
                     heads = await reads.run(
                         lambda: reads.candles.heads(asked.series, asked.match, asked.point, CANDLE_SERIES_MAX)
@@ -268,6 +300,8 @@ class Sockets:
                         plant.engine.window.taken(head),
                         reads.candles.revision(head, asked.point),
                         lane.spilled_ticks,
+                        # Nothing here tells of a change on another instance.
+                        self.tune and plant.owner(plant.name(head)) != plant.engine.share.name and object(),
                     )
                     # A tick may be between two places as it is read, so each change is read twice.
                     if head in sent and sent[head][0] == version and head in confirmed:
@@ -280,7 +314,7 @@ class Sockets:
                         data = {
                             "series": plant.name(head),
                             **{name: rows[name] for name in COLUMNS},
-                            "gaps": gap_fields(gaps),
+                            "gaps": gaps,
                         }
                         await self._send(link, b"snapshot" if changed is None else b"candles", own, to_json(data))
             except ReadError as error:

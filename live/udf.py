@@ -80,10 +80,8 @@ class Udf:
     def symbols(self, query: Mapping[str, str]) -> dict[str, Any]:
         head = self._head(query)
         session, series = self._plant.class_of(head).session, self._plant.name(head)
-        last = self._reads.latest.messages([head])[0]
-        bars = self._reads.candles.newest(
-            self._reads.candles.chart(head, asking.Candles(of="trade")), FIRST_NS, LAST_NS, 100
-        )[0]
+        last = self._reads.reply(asking.Last(series=series))
+        bars = self._reads.newest(head, asking.Candles(of="trade"), (FIRST_NS, LAST_NS), 100)[0]
         prices = [last[key] for key in ("price", "bid", "ask") if key in last] + bars["close"].tolist()
         [listed] = self._plant.archive.find(series, 1, exact=True) or [Listed(series, None, None)]
         prices = [listed.tick_size] if listed.tick_size else prices
@@ -107,8 +105,8 @@ class Udf:
     def history(self, query: Mapping[str, str]) -> dict[str, Any]:
         if not (match := re.fullmatch(r"(\d*)([SDWM]?)", query.get("resolution", ""))) or not match[0]:
             raise bad("resolution", f"write for example {', '.join(RESOLUTIONS)}")
-        candles = self._reads.candles
-        chart = candles.chart(self._head(query), asking.Candles(interval=f"{match[1] or 1}{_UNITS[match[2]]}"))
+        asked = asking.Candles(interval=f"{match[1] or 1}{_UNITS[match[2]]}")
+        chart = self._reads.candles.chart(self._head(query), asked)
         from_ns, to_ns = (
             min(max(_integer(query, name, default) * SECOND, FIRST_NS), LAST_NS)
             for name, default in (("from", 0), ("to", None))
@@ -118,9 +116,8 @@ class Udf:
         slack_ns = 0 if chart.grid.interval.step_ns else 2 * DAY
 
         def before(from_ns: int, to_ns: int, count: int) -> Any:
-            bars = candles.newest(chart, max(from_ns - slack_ns, FIRST_NS), min(to_ns + slack_ns, LAST_NS), count + 4)[
-                0
-            ].copy()
+            span = max(from_ns - slack_ns, FIRST_NS), min(to_ns + slack_ns, LAST_NS)
+            bars = self._reads.newest(chart.head, asked, span, min(count + 4, asking.CANDLES_MAX))[0]
             if slack_ns:
                 bars["time"] = [_day_stamp(chart.grid, start_ns) for start_ns in bars["time"].tolist()]
             return bars.compress((bars["time"] >= from_ns) & (bars["time"] < to_ns))[-count:]

@@ -1,11 +1,13 @@
-"""The tables of routes, owners and tokens."""
+"""The tables of routes, owners, tokens and statuses."""
 
 import contextlib
 import secrets
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lanes.access import PARTIES_MAX, ROUTES_MAX, Rules, Token, digest_of
+from lanes.units import SECOND
 from store.schema import Connection, scalar
 
 CHANNEL = "ticklane_access"
@@ -22,10 +24,12 @@ def read(connection: Connection) -> Rules:
         connection.execute("set transaction isolation level repeatable read")
         routes = "select party, array_agg(pattern order by pattern) from ticklane_private.routes group by 1 order by 1"
         tokens = "select digest, role, rate, revoked is not null from ticklane_private.tokens"
+        paused = "select source || ':' || symbol from ticklane_private.statuses where status = 'paused' order by 1"
         return Rules(
             dict(connection.execute(routes).fetchall()),
             dict(connection.execute("select source, party from ticklane_private.owners").fetchall()),
             [Token(*row) for row in connection.execute(tokens)],
+            [series for (series,) in connection.execute(paused)],
         )
 
 
@@ -86,3 +90,24 @@ def revoke_token(connection: Connection, identity: str) -> None:
 def purge_tokens(connection: Connection) -> int:
     with _editing(connection):
         return connection.execute("delete from ticklane_private.tokens where revoked is not null").rowcount
+
+
+def set_status(connection: Connection, pattern: str, status: str, margin_ns: int) -> int:
+    """Count the series that match a LIKE pattern. A pause that ends leaves a gap, which a margin widens."""
+    chosen, now_ns = "source || ':' || symbol like %(pattern)s", time.time_ns()
+    values = {"pattern": pattern, "status": status, "now": now_ns, "from": now_ns - margin_ns * (status == "paused")}
+    with _editing(connection):
+        connection.execute(
+            f"""with ended as (
+                delete from ticklane_private.statuses where {chosen} and status <> %(status)s returning *)
+            insert into ticklane_private.gaps (id, from_ns, to_ns, reason, source, symbol)
+            select %(now)s + row_number() over (), since_ns, %(now)s + {SECOND}, status, source, symbol
+            from ended where status = 'paused'""",
+            values,
+        )
+        connection.execute(
+            f"""insert into ticklane_private.statuses select source, symbol, %(status)s, %(from)s
+            from ticklane_private.series where {chosen} and %(status)s <> 'active' on conflict do nothing""",
+            values,
+        )
+        return int(scalar(connection, f"select count(*) from ticklane_private.series where {chosen}", values))

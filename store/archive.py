@@ -21,7 +21,7 @@ from store.database import Database, Session
 from store.errors import StoreAwayError, StoreRefusedError
 from store.schema import Connection, scalar
 
-_LIKE = str.maketrans({"*": "%", "?": "_", "%": r"\%", "_": r"\_", "\\": r"\\"})
+_LISTED = f"first_ns, last_ns, description, tick_size, {views.STATUS}, {views.RATE}, metadata"
 _PARTY = "%(party)s::text"
 
 
@@ -41,20 +41,20 @@ class StoreArchive:
     def find(self, pattern: str, most: int, *, exact: bool = False) -> list[Listed]:
         source, _, symbol = pattern.partition(":")
         where = "(source, symbol) = (%(source)s, %(symbol)s)" if exact else "source || ':' || symbol like %(match)s"
-        query = f"""select source || ':' || symbol collate "C", first_ns, last_ns, description, tick_size
+        query = f"""select source || ':' || symbol collate "C", {_LISTED}
             from {_seen()} s where {where} order by 1 limit %(most)s"""
-        parameters = {"source": source, "symbol": symbol, "match": pattern.translate(_LIKE), "most": most}
+        parameters = {"source": source, "symbol": symbol, "match": views.like(pattern), "most": most}
         parameters["party"] = READER.get()
         return self._ask(lambda connection: [Listed(*row) for row in connection.execute(query, parameters)])
 
     def search(self, pattern: str, text: str, most: int) -> list[Listed]:
-        query = f"""select name, first_ns, last_ns, description, tick_size
+        query = f"""select name, {_LISTED}
             from {_seen()} s cross join lateral (
                 select source || ':' || symbol as name, strpos(lower(symbol), lower(%(text)s)) as at) as found
             where name like %(match)s and strpos(lower(concat(name, ' ', description)), lower(%(text)s)) > 0
             order by at <> 1, at = 0, length(symbol) > length(%(text)s), description is null, name collate "C"
             limit %(most)s"""
-        parameters = {"match": pattern.translate(_LIKE), "text": text, "most": most, "party": READER.get()}
+        parameters = {"match": views.like(pattern), "text": text, "most": most, "party": READER.get()}
         return self._ask(lambda connection: [Listed(*row) for row in connection.execute(query, parameters)])
 
     def newest_gaps(self, from_ns: int, to_ns: int, most: int) -> list[Gap]:

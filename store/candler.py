@@ -136,6 +136,13 @@ class Candler:
             max(self._unsaved_to_ns, now_ns),
         )
 
+    def let_go(self, has_moved: Bools, floor_ns: int) -> None:
+        """Forget the slots that have changed hands. Whoever moved them has saved their candles."""
+        own = self._own_slots()
+        self._memory.forget(moved := own[has_moved[own]])
+        self._memory.info["seen"][moved], self._memory.info["carried"][moved] = False, False
+        self._marked_day[moved], self.floor_ns = 0, floor_ns
+
     def _own_slots(self) -> Int64s:
         return np.flatnonzero(self._table.slots["lane"][: len(self._table)] == self._lane)
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import orjson
@@ -17,26 +18,30 @@ from lanes.tick import LATEST, NEVER
 from store.schema import Connection
 
 _ROWS_AT_ONCE = 5_000
+_RATE_S_MAX = 180
 _INSERT = """insert into ticklane_private.series as s
-        (id, source, symbol, class, subject, layout, first_ns, last_ns, description, tick_size, updated)
+        (id, source, symbol, class, subject, layout, first_ns, last_ns, description, tick_size, rate, metadata, updated)
     select (r->>0)::int8, r->>1, r->>2, r->>3, r->>4, (r->>5)::int8, (r->>6)::int8, (r->>7)::int8, r->>8,
-        (r->>9)::float8, {} from jsonb_array_elements(%s::jsonb) as r order by 1 on conflict (id) {}"""
+        (r->>9)::float8, (r->>10)::float4, (r->>11)::jsonb, {}
+    from jsonb_array_elements(%s::jsonb) as r order by 1 on conflict (id) {}"""
 _WIDEN = (
     "do update set first_ns = least(s.first_ns, excluded.first_ns), last_ns = greatest(s.last_ns, excluded.last_ns)"
 )
 _ADD = _INSERT.format("now()", "do nothing")
-_UPDATE = _INSERT.format("now()", f"{_WIDEN}, class = excluded.class, subject = excluded.subject, updated = now()")
+_UPDATE = _INSERT.format(
+    "now()", f"{_WIDEN}, class = excluded.class, subject = excluded.subject, rate = excluded.rate, updated = now()"
+)
 # `updated` tells which series are being fed, so files leave it alone.
 _LOAD = _INSERT.format("to_timestamp(0)", _WIDEN)
 _DESCRIBE = _INSERT.format(
     "to_timestamp(0)",
     """do update set description = coalesce(excluded.description, s.description),
-        tick_size = coalesce(excluded.tick_size, s.tick_size)""",
+        tick_size = coalesce(excluded.tick_size, s.tick_size), metadata = coalesce(excluded.metadata, s.metadata)""",
 )
 
 
 def _insert(connection: Connection, statement: str, policy: Policy, found: Mapping[str, tuple[object, ...]]) -> None:
-    """Write series with their first and last time, description and tick size, as far as those are given."""
+    """Write series with their first and last time, description, tick size, rate and metadata, as far as given."""
     layouts = {chosen.name: layout(chosen.session) for chosen in policy.classes}
     for some in itertools.batched(sorted((series_id(series), series) for series in found), _ROWS_AT_ONCE, strict=False):
         rows = []
@@ -47,13 +52,24 @@ def _insert(connection: Connection, statement: str, policy: Policy, found: Mappi
         connection.execute(statement, [orjson.dumps(rows).decode()])
 
 
-def save(connection: Connection, table: SeriesTable, heads: Int32s, *, update: bool) -> None:
-    """Add series. With `update`, also bring the class and span of known ones up to date."""
+def save(connection: Connection, table: SeriesTable, heads: Int32s, rates: list[float] | None = None) -> None:
+    """Add series. With `rates`, also bring the class and span of known ones up to date."""
     found = {
         table.names[head].series: (None if first == LATEST else first, None if last == NEVER else last)
         for head, (first, last) in zip(heads.tolist(), table.slots[["first", "last"]][heads].tolist(), strict=True)
     }
-    _insert(connection, _UPDATE if update else _ADD, table.policy, found)
+    rated = {
+        series: (*span, None, None, rate) for (series, span), rate in zip(found.items(), rates or (), strict=False)
+    }
+    _insert(connection, _UPDATE if rates else _ADD, table.policy, rated or found)
+
+
+def save_listings(connection: Connection, table: SeriesTable) -> None:
+    if listings := table.listings.copy():
+        found = {series: (*[None] * 5, metadata.decode()) for series, metadata in listings.items()}
+        _insert(connection, _DESCRIBE, table.policy, found)
+        for series in (series for series, metadata in listings.items() if table.listings[series] is metadata):
+            del table.listings[series]
 
 
 def widen(connection: Connection, table: SeriesTable, heads: Int64s, spans: list[tuple[int, int]]) -> None:
@@ -117,7 +133,10 @@ class Changes:
     _ROWS_MAX = 1_000
     _FIELDS = ("first", "last", "prefix")
 
-    def __init__(self, table: SeriesTable) -> None:
+    def __init__(self, table: SeriesTable, all_taken: Callable[[], Int64s]) -> None:
+        self._all_taken, self._started = all_taken, time.monotonic()
+        # Each series' count of ticks when it was last saved, and the seconds since the start then.
+        self._counted = np.zeros((table.capacity, 2))
         self._table = table
         self._saved = np.zeros((table.capacity, len(self._FIELDS)), np.int64)
         self._next = 0
@@ -132,5 +151,8 @@ class Changes:
             heads = np.roll(heads, -int(np.searchsorted(heads, self._next)))[: self._ROWS_MAX]
         if len(heads):
             now = np.stack([slots[field][heads] for field in self._FIELDS], axis=1)
-            save(connection, self._table, heads, update=True)
+            counted = np.column_stack(np.broadcast_arrays(self._all_taken()[heads], time.monotonic() - self._started))
+            ticks, seconds = (counted - self._counted[heads]).T
+            save(connection, self._table, heads, (ticks / seconds.clip(1, _RATE_S_MAX)).round(2).tolist())
+            self._counted[heads] = counted
             self._saved[heads], self._next = now, int(heads[-1]) + 1

@@ -11,9 +11,10 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from lanes.table import SeriesTable
+from lanes.engine import Engine
 from store import access, ledger
 from store.errors import OccupiedError, StoreAwayError, StoreRefusedError
+from store.fleet import StoreFleet
 from store.recovery import recover_candles
 from store.schema import Connection, lock, migrate
 
@@ -47,8 +48,10 @@ def connection_options(url: str) -> dict[str, Any]:
 class Database:
     """Shared by every thread. The first session to connect takes over from the instance's last run."""
 
-    def __init__(self, url: str, who: ledger.Identity, table: SeriesTable, *, only_alone: bool = False) -> None:
-        """With `only_alone`, it takes over from nobody who is still connected."""
+    def __init__(self, url: str, who: ledger.Identity, engine: Engine, *, only_alone: bool = False) -> None:
+        """With `only_alone`, it takes over from nobody who is still connected, and ignores a fleet's plan."""
+        self.fleet = None if only_alone else StoreFleet(engine)
+        engine.share.name, table = who.instance, engine.table
         self._only_alone = only_alone
         self.options = connection_options(url)
         self.who = who
@@ -70,7 +73,10 @@ class Database:
                         raise OccupiedError(others)
                     started = ledger.start(connection, self.who, self._table.lanes)
                 access.save_owners(connection, self._table.policy.owners)
-                recover_candles(connection, self.who.instance, self._table, progress)
+                if self.fleet:
+                    self.fleet.start(connection, progress)
+                else:
+                    recover_candles(connection, None, bool, self._table, progress, ends=True)
                 self.start = started
         ledger.check_fence(connection, self.who, self.start)
 

@@ -40,7 +40,7 @@ from store.database import Database, Session
 from store.errors import StoreAwayError, StoreRefusedError
 from store.probes import find_stored
 from store.replayer import replay_page
-from store.schema import Connection
+from store.schema import Connection, scalar
 from store.sink import BATCH_ROWS_MAX, Sink
 from store.ticks import Removal, Removed
 from store.writer import Writer
@@ -124,6 +124,7 @@ class LocalIntake:
         arrivals = load.arrival + (load.rows - load.tail_rows) * tail_only, load.arrival + load.rows - 1
         with self._connection() as connection:
             spans, removed = loads.spans_of(connection, load), 0
+            self._check_owner(spans)
             if not tail_only and not load.candles and (series := self._tickless(connection, spans)):
                 raise IntakeError(f"its ticks of {series} were not kept, so their candles cannot be taken back")
             if not tail_only:
@@ -149,6 +150,7 @@ class LocalIntake:
 
     def begin(self, beginnings: list[Beginning]) -> list[Load]:
         spans, now_ns = [span for one in beginnings for span in one.spans], time.time_ns()
+        self._check_owner([span for one in beginnings for span in (one.spans if one.load.candles else one.cleared)])
         heads = self._heads(spans)
         for head, span in zip(heads.tolist(), spans, strict=True):
             self._engine.backfills.expect(head, span.last_ns)
@@ -198,6 +200,7 @@ class LocalIntake:
 
     def finish(self, endings: list[Ending]) -> list[Load]:
         self._wait_for_lanes(0)
+        self._wait_for_letters()
         identities, found = [one.load.id for one in endings], list[Reject]()
         with self._connection() as connection, connection.transaction():
             for one in endings:
@@ -292,6 +295,23 @@ class LocalIntake:
                     elif time.monotonic() - since > _PATIENCE_S:
                         raise IntakeError(f"the store has taken nothing for {_PATIENCE_S} s")
                     queue.changed.wait(0.1)
+
+    def _wait_for_letters(self) -> None:
+        with self._connection() as connection:
+            query, deadline = "select {}(id) from ticklane_private.letters", time.monotonic() + _PATIENCE_S
+            last = scalar(connection, query.format("max"))
+            while last and (scalar(connection, query.format("min")) or last + 1) <= last:
+                self._check()
+                if time.monotonic() > deadline:
+                    raise IntakeError(f"another instance has not stored its share for {_PATIENCE_S} s")
+                time.sleep(0.05)
+
+    def _check_owner(self, spans: list[Span]) -> None:
+        """Only plain ticks can be handed to another instance."""
+        fleet = self._storing.database.fleet
+        for series in (span.name.series for span in spans):
+            if fleet and (owner := fleet.owner(series)) != self._engine.share.name:
+                raise IntakeError(f"{series} belongs to the instance {owner}, so do this through its --http")
 
     def _errand(self, slot: int, stage: Callable[[Sink], Any]) -> Any:
         done = self._storing.writers[int(self._table.slots["lane"][slot])].errand(stage)

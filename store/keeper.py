@@ -29,7 +29,7 @@ class Keeper:
         self._database = database
         self._engine = engine
         self._safe_ns = safe_ns
-        self._changes = catalogue.Changes(engine.table)
+        self._changes = catalogue.Changes(engine.table, engine.window.all_taken)
         self._preloaded = False
         self._rounds = 0
 
@@ -66,6 +66,7 @@ class Keeper:
                     [who.instance, who.epoch, safe_ns, stopped],
                 )
             waiting.written(gaps, rejects, events)
+            catalogue.save_listings(connection, self._engine.table)
             self._rounds += 1
             if stopped or self._rounds % 2:
                 self._changes.save(connection, everything=stopped)

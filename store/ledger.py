@@ -44,8 +44,6 @@ class Start:
     # Only the series in `ahead` have ticks after `settled_ns`.
     settled_ns: int
     ahead: frozenset[int]
-    positions: dict[str, int]
-    durable_ns: int
     previous: Heartbeat | None
 
 
@@ -68,6 +66,16 @@ def end_blockers(connection: Connection, who: Identity) -> None:
             and b.usename = session_user and b.wait_event_type = 'Client' and b.state_change < now() - interval '2 s'
             and starts_with(b.application_name, 'ticklane ') and not starts_with(b.application_name, %(own)s)""",
         {"own": who.application()},
+    )
+
+
+def end_transactions(connection: Connection, instance: str) -> None:
+    """End what an instance that has been given up for dead has left open."""
+    connection.execute(
+        """select pg_terminate_backend(pid) from pg_stat_activity where usename = session_user
+        and datname = current_database() and starts_with(application_name, %s)
+        and xact_start < now() - interval '2 s'""",
+        [f"ticklane {instance} "],
     )
 
 
@@ -107,12 +115,6 @@ def start(connection: Connection, who: Identity, lanes: int) -> Start:
     query = """select series from ticklane_private.points p where %s and exists (select from ticklane_private.minutes m
         where (m.series, m.point) = (p.series, p.point) and start_ns > %s offset 0)"""
     ahead = connection.execute(query, [settled_ns < newest_ns, settled_ns]).fetchall()
-    positions = connection.execute("select input, max(position) from ticklane_private.batches group by input")
-    durable_ns = scalar(
-        connection,
-        """select coalesce(to_ns, ticklane_private.to_ns(committed, null)) from ticklane_private.batches
-        where starts_with(input, 'durable') order by committed desc limit 1""",
-    )
     query = "select epoch, safe_ns, stopped from ticklane_private.instances where name = %s"
     previous = connection.execute(query, [who.instance]).fetchone()
     return Start(
@@ -120,8 +122,6 @@ def start(connection: Connection, who: Identity, lanes: int) -> Start:
         newest_ns,
         settled_ns,
         frozenset(identity for (identity,) in ahead),
-        {name: position for name, position in positions if position is not None},
-        durable_ns or 0,
         Heartbeat(*previous) if previous else None,
     )
 
@@ -154,16 +154,21 @@ def settle(connection: Connection, who: Identity, lane: int, number: int) -> Set
     return Settled(number + 1, kind != SETTLE, survived)
 
 
-_BEGIN = sql.SQL("begin; insert into ticklane_private.batches values ({}, {}, {}, {}, {}, {}, {}, {}, {})")
+_BEGIN = sql.SQL(
+    """begin; lock ticklane_private.turns in {} mode;
+    insert into ticklane_private.batches values ({}, {}, {}, {}, {}, {}, {}, {}, {});
+    select version from ticklane_private.fleet"""
+)
 
 
 def begin_batch(
     connection: Connection, who: Identity, lane: int, number: int, source: str, position: int, ticks: int,
-    span: tuple[int, int] | None,
-) -> None:  # fmt: skip
-    """Open a batch's transaction with its ledger row, in one round trip."""
+    span: tuple[int, int] | None, *, alone: bool,
+) -> int:  # fmt: skip
+    """Open a batch's transaction with its ledger row, in one round trip. Give the version of the fleet's plan."""
     values = (who.instance, lane, number, who.epoch, source, position, ticks, *(span or (None, None)))
-    connection.execute(_BEGIN.format(*values))
+    cursor = connection.execute(_BEGIN.format(sql.SQL("exclusive" if alone else "row share"), *values))
+    return int(cursor.set_result(-1).fetchall()[0][0])
 
 
 _COMMIT = sql.SQL(

@@ -15,7 +15,8 @@ from lanes.tick import NEVER, join
 from lanes.units import DAY
 from store import imported, minutes
 from store.arrays import aggregates, array, unpack
-from store.schema import Connection
+from store.schema import Connection, hold
+from store.views import assigned
 
 _BAR_COLUMNS = (*BAR_FLOATS, "count")
 _COLUMNS = [
@@ -129,8 +130,8 @@ class Roller:
         self._policy: Policy | None = None
         self._relaid: list[tuple[int, int]] = []
 
-    def turn(self, connection: Connection, now_ns: int) -> bool:
-        """Do a little rolling, in transactions of its own. Tell whether more is waiting."""
+    def turn(self, connection: Connection, now_ns: int, name: str | None) -> bool:
+        """Do a little rolling for an instance, or for all, in transactions of its own. Tell whether more is waiting."""
         table, deadline = self._table, time.monotonic() + _TURN_S
         own = {"lanes": table.lanes, "lane": self._lane, "today": now_ns // DAY}
         if (policy := table.policy) is not self._policy:
@@ -141,14 +142,16 @@ class Roller:
             self._relaid.pop()
         if self._relaid:
             return True
-        due = connection.execute(
-            """select source || ':' || symbol, point, parts, day from ticklane_private.unrolled
-            left join ticklane_private.points using (series, point)
-            join ticklane_private.series on id = series
-            where day < %(today)s and series %% %(lanes)s = %(lane)s order by day limit 20""",
-            own,
-        ).fetchall()
         with contextlib.suppress(TableFullError), connection.transaction():
+            hold(connection)
+            due = connection.execute(
+                f"""select source || ':' || symbol, point, parts, day from ticklane_private.unrolled
+                left join ticklane_private.points using (series, point)
+                join ticklane_private.series s on id = series
+                where day < %(today)s and series %% %(lanes)s = %(lane)s
+                    and coalesce({assigned("owner")} = %(name)s, true) order by day limit 20""",
+                own | {"name": name},
+            ).fetchall()
             for series, point, parts, day in due:
                 _roll_day(connection, table, table.intern(Name(series, point or None)), parts or 0, day)
                 if time.monotonic() > deadline:

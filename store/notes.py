@@ -39,8 +39,9 @@ def prune(connection: Connection) -> None:
 _GAPS = "select from_ns, to_ns, reason, source, symbol, count, id from ticklane_private.gaps"
 
 
-def newest_gaps(connection: Connection, most: int) -> list[Gap]:
-    return [Gap(*row) for row in connection.execute(f"{_GAPS} order by to_ns desc limit %s", [most])]
+def newest_gaps(connection: Connection, most: int, reason: str | None = None) -> list[Gap]:
+    query = f"{_GAPS} where coalesce(reason = %s, true) order by to_ns desc limit %s"
+    return [Gap(*row) for row in connection.execute(query, [reason, most])]
 
 
 def gaps_of(connection: Connection, series: str, from_ns: int, to_ns: int) -> list[Gap]:

@@ -22,16 +22,25 @@ _SERIES_AT_ONCE = 500
 _SLOTS_MAX = 1_000_000
 
 
-def recover_candles(connection: Connection, instance: str, live: SeriesTable, progress: Callable[[], None]) -> None:
-    """Run before any writer does. It can be repeated, since a candle knows the last arrival that it holds."""
-    last_rows = """select distinct on (lane) lane, number, unsaved_from_ns, unsaved_to_ns from ticklane_private.batches
-        where instance = %s and ticks is not null order by lane, number desc"""
+def recover_candles(
+    connection: Connection, instances: list[str] | None, is_chosen: Callable[[str], bool], live: SeriesTable,
+    progress: Callable[[], None], *, ends: bool = False,
+) -> None:  # fmt: skip
+    """Run while nobody writes the chosen series. It can be repeated, since a candle knows its last arrival.
+
+    No `instances` means all. With `ends`, their runs are over, and nothing is left to do for them afterwards.
+    """
+    last_rows = """select distinct on (instance, lane) instance, lane, number, unsaved_from_ns, unsaved_to_ns
+        from ticklane_private.batches where coalesce(instance = any(%s::text[]), true) and ticks is not null
+        order by instance, lane, number desc"""
     query = f"select min(unsaved_from_ns), max(unsaved_to_ns) from ({last_rows}) as last"
-    from_ns, to_ns = connection.execute(query, [instance]).fetchall()[0]
+    from_ns, to_ns = connection.execute(query, [instances]).fetchall()[0]
     if from_ns is None:
         return
-    log.info("Bringing the candles up to date with the ticks of the last run")
-    catalogue = connection.execute("select source || ':' || symbol from ticklane_private.series").fetchall()
+    if ends:
+        log.info("Bringing the candles up to date with the ticks of the last run")
+    known = connection.execute("select source || ':' || symbol from ticklane_private.series")
+    catalogue = [row for row in known if is_chosen(row[0])]
     # A table of its own keeps series that no longer tick out of the daemon's.
     for some in itertools.batched(catalogue, _SLOTS_MAX // 10, strict=False):
         table = SeriesTable(live.policy, lanes=1, capacity=_SLOTS_MAX + live.capacity)
@@ -52,8 +61,9 @@ def recover_candles(connection: Connection, instance: str, live: SeriesTable, pr
                         at_once=True,
                     )
                 candler.discard()
-    connection.execute(
-        f"""update ticklane_private.batches set unsaved_from_ns = null, unsaved_to_ns = null
-        where instance = %s and (lane, number) in (select lane, number from ({last_rows}) as last)""",
-        [instance, instance],
-    )
+    if ends:
+        connection.execute(
+            f"""update ticklane_private.batches set unsaved_from_ns = null, unsaved_to_ns = null
+            where (instance, lane, number) in (select instance, lane, number from ({last_rows}) as last)""",
+            [instances],
+        )

@@ -54,8 +54,10 @@ class Retention:
             # Writers queue behind a drop that waits for a long reader, so it gives way.
             connection.execute("set lock_timeout = '500ms'")
         with self.session.use(patient=True) as connection:
-            self._expire(connection, policy, now_ns)
             ledger.prune(connection, self._database.who.instance, self._oldest_spilled())
+            if self._database.fleet and self._database.fleet.owner("*") != self._database.who.instance:
+                return
+            self._expire(connection, policy, now_ns)
             notes.prune(connection)
             rejects.prune(connection)
             if may_compress(connection):

@@ -30,6 +30,11 @@ def lock(connection: Connection) -> None:
     connection.execute("lock ticklane_private.migrations in exclusive mode")
 
 
+def hold(connection: Connection, *, alone: bool = False) -> None:
+    """Keep the fleet's plan as it is until the transaction ends, or `alone`, keep every writer out."""
+    connection.execute(f"lock ticklane_private.turns in {'exclusive' if alone else 'row share'} mode")
+
+
 def scalar(connection: Connection, query: str | sql.Composed, parameters: Any = None, *, binary: bool = False) -> Any:
     row = connection.execute(query, parameters, binary=binary).fetchone()
     return None if row is None else row[0]

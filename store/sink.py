@@ -15,8 +15,11 @@ from store.ticks import Removal, Removed
 # Larger batches copy faster, and only a backlog makes them. One of this size commits in about a quarter of a second.
 BATCH_ROWS_MAX = 100_000
 
-# The inputs of a batch that only saves candles, of one from files, and of one from rejects.
-SAVE_CANDLES, FILES, REPLAY = "candles", "files", "replay"
+# A transaction locks each chunk that it touches, and PostgreSQL's table of locks is small.
+BATCH_DAYS_MAX = 32
+
+# The inputs of a batch that only saves candles, and of those from files, rejects and other instances.
+SAVE_CANDLES, FILES, REPLAY, LETTERS = "candles", "files", "replay", "letters"
 
 
 class Outcome(NamedTuple):
@@ -51,6 +54,9 @@ class Sink(Protocol):
     def stage_bars(self, load: Load, slots: Int64s, bars: Bars) -> None: ...
 
     def stage_bar_removal(self, load: Load, slot: int, first_ns: int, last_ns: int) -> None: ...
+
+    def mail(self) -> Batch | None:
+        """Give ticks that other instances have left for this lane."""
 
     def commit(self) -> None: ...
 

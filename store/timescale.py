@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterator
+from typing import NoReturn
 
 import numpy as np
 import orjson
@@ -16,13 +17,15 @@ from lanes.kernel import Bools, Int64s
 from lanes.lane import Batch
 from lanes.loading import Load, Revisions
 from lanes.notes import Gap
+from lanes.share import void
 from lanes.table import STORE_CANDLES
 from lanes.tick import LATEST, NEVER, Reject, Ticks, plain_fields
 from lanes.units import DAY
-from store import catalogue, imported, leases, ledger, loads, notes, twins
+from store import catalogue, fleet, imported, leases, ledger, letters, loads, notes, twins
 from store.candler import Candler
 from store.copy import Encoder
 from store.database import Database, Session
+from store.errors import StoreAwayError
 from store.levels import Roller
 from store.rejects import revise, save_rejects
 from store.schema import TICKS, Connection, add_partitions, chunk_of, is_partitioned, may_compress
@@ -64,6 +67,7 @@ class TimescaleSink:
         self._candler = Candler(engine.table, engine.minutes, lane, self.session.expect_reply)
         self._roller = Roller(engine.table, lane)
         self._unsaved: tuple[int, int] | None = None
+        self._plan: fleet.Written | None = None
 
     @property
     def has_unsaved(self) -> bool:
@@ -113,10 +117,17 @@ class TimescaleSink:
 
     def roll(self) -> bool:
         with self.session.use() as connection:
-            return self._roller.turn(connection, time.time_ns())
+            return self._roller.turn(
+                connection, time.time_ns(), self._database.who.instance if self._database.fleet else None
+            )
+
+    def mail(self) -> Batch | None:
+        with self.session.use() as connection:
+            return letters.read(connection, self._table, self._database.who.instance, self._lane)
 
     def stage_removal(self, removal: Removal) -> Removed:
         with self._errand("delete") as connection:
+            self._check_ours(connection, removal.slots)
             if (removed := remove(connection, self._table, removal)).count:
                 self._candler.stage_removal(connection, removed.slots, removed.span, time.time_ns())
         return removed
@@ -131,11 +142,13 @@ class TimescaleSink:
         # The ledger's newest time tells a later run how far the store reaches.
         last_ns = min(int(bars["time"].max()) + DAY * (load.candles == "1d"), time.time_ns())
         with self._errand("bars", (last_ns, last_ns)) as connection:
+            self._check_ours(connection, slots)
             added = imported.save(connection, self._table, load, slots, bars)
             loads.count(connection, self._share, [load.id], [0], [added], [0])
 
     def stage_bar_removal(self, load: Load, slot: int, first_ns: int, last_ns: int) -> None:
         with self._errand("bars") as connection:
+            self._check_ours(connection, np.array([slot]))
             imported.remove(connection, self._table, load, slot, first_ns, last_ns)
 
     @contextlib.contextmanager
@@ -149,11 +162,48 @@ class TimescaleSink:
         self._new_heads, self._unsaved = self._new_heads[:0], self._candler.unsaved_span
 
     def _begin(
-        self, connection: Connection, source: str, position: int, count: int, span: tuple[int, int] | None
-    ) -> None:
-        number = self._number + 1
-        ledger.begin_batch(connection, self._database.who, self._lane, number, source, position, count, span)
+        self, connection: Connection, source: str, position: int, count: int, span: tuple[int, int] | None,
+        *, alone: bool = False,
+    ) -> None:  # fmt: skip
+        """A look-up only settles a duplicate if nobody else is writing the same series, which `alone` makes sure of."""
+        number, kept, who = self._number + 1, self._database.fleet, self._database.who
+        while True:
+            if kept:
+                kept.tell(connection, self.session.expect_reply)
+            version = ledger.begin_batch(
+                connection, who, self._lane, number, source, position, count, span, alone=alone
+            )
+            if not kept or version == kept.version:
+                break
+            # The batch's own position must not be taken for a stored one.
+            connection.execute("rollback")
+            kept.follow(connection)
         self._spans[number % _SPANS] = span or (LATEST, NEVER)
+        known, self._plan = self._plan, kept.written if kept else None
+        if kept and self._plan and self._plan.flip != (flip := known.flip if known else 0):
+            self._floor_ns = max(self._floor_ns, self._plan.newest_ns)
+            self._candler.let_go(kept.changed > flip, self._floor_ns)
+
+    def _refuse(self, connection: Connection, why: str) -> NoReturn:
+        connection.execute("rollback")
+        raise StoreAwayError(why)
+
+    def _check_ours(self, connection: Connection, slots: Int64s) -> None:
+        if self._plan and not self._plan.owners.are(self._database.who.instance, slots).all():
+            self._refuse(connection, "the series has just moved to another instance")
+
+    def _hand_on(self, connection: Connection, written: fleet.Written, batch: Batch) -> tuple[Bools, Bools]:
+        """Flag the ticks that are ours to write, and those that have been left for their owner. The rest are void."""
+        name, ticks, kept = self._database.who.instance, batch.ticks, np.ones(len(batch.ticks), np.bool_)
+        if batch.input.startswith("ring"):
+            if name not in written.plan.members:
+                self._refuse(connection, "it belongs to a fleet, which this instance has yet to join on NATS")
+            fenced, past_cut = void(written.plan, name, self._engine.share.applied_ns, ticks, self._table)
+            self._engine.doubt(ticks.compress(past_cut))
+            kept = ~(fenced | past_cut)
+        if (sent := kept & letters.foreign(self._table, written, name, self._lane, batch)).any():
+            letters.send(connection, self._table, written, name, ticks.compress(sent))
+        return kept & ~sent, sent
 
     def _stage(self, connection: Connection, batch: Batch, *, foreign: bool) -> Outcome:
         ticks, times = batch.ticks, batch.ticks["time"]
@@ -162,18 +212,23 @@ class TimescaleSink:
             add_partitions(connection, days)
             self._partitions |= days
         self._target = self._own_chunk(connection, span, len(ticks)) or TICKS
-        self._begin(connection, batch.input, batch.end, len(ticks), span)
-        if batch.lease and not leases.holds(connection, batch.lease):
-            # Its new reader gets these ticks again.
-            batch.lease.lost.set()
+        self._begin(connection, batch.input, batch.end, len(ticks), span, alone=foreign)
+        if not self._may_write(connection, batch):
+            # These ticks are read again, here or by another instance.
             connection.execute("rollback")
             self._begin_errand(connection, "fenced")
             return Outcome(np.zeros(len(ticks), np.bool_), [])
-        new = self._drop_duplicates(connection, batch, foreign=foreign)
+        new, sent = np.ones(len(ticks), np.bool_), np.zeros(len(ticks), np.bool_)
+        if self._plan and len(ticks):
+            new, sent = self._hand_on(connection, self._plan, batch)
+        if (
+            are_first := self._drop_duplicates(connection, ticks if new.all() else ticks.compress(new), batch)
+        ) is not None:
+            new[new] = are_first
         heads = self._table.slots["head"][ticks["slot"]]
         self._new_heads = np.unique(heads[~self._catalogued[heads]])
         if len(self._new_heads):
-            catalogue.save(connection, self._table, self._new_heads, update=False)
+            catalogue.save(connection, self._table, self._new_heads)
         refused: dict[int, str] = {}
         rows = new & (self._table.slots["stores"][ticks["slot"]] != STORE_CANDLES)
         if self._suspects_rows:
@@ -185,13 +240,13 @@ class TimescaleSink:
         at_once = foreign or batch.input in (FILES, REPLAY)
         self._unsaved = self._candler.stage(connection, kept, time.time_ns(), save=save, at_once=at_once)
         if batch.input == FILES:
-            loads.mark(connection, self._share, batch.positions, new, list(refused))
+            loads.mark(connection, self._share, batch.positions, new | sent, list(refused))
         rejects = [self._reject(ticks[row], reason) for row, reason in refused.items()]
         if batch.gaps:
             notes.save_gaps(connection, list({gap.id: gap for gap in batch.gaps}.values()))
         if batch.rejects or rejects:
             save_rejects(connection, [*batch.rejects, *rejects])
-        return Outcome(new, rejects, int(np.count_nonzero(new & ~rows)))
+        return Outcome(new | sent, rejects, int(np.count_nonzero(new & ~rows)))
 
     def _own_chunk(self, connection: Connection, span: tuple[int, int] | None, count: int) -> str | None:
         """Name the chunk that a batch lies within. Writing to it spares TimescaleDB the routing of each row.
@@ -206,13 +261,18 @@ class TimescaleSink:
             self._chunks = dict(list(self._chunks.items())[-2:]) | {day: chunk_of(connection, day)}
         return self._chunks[day]
 
-    def _drop_duplicates(self, connection: Connection, batch: Batch, *, foreign: bool) -> Bools:
-        ticks = batch.ticks
+    def _may_write(self, connection: Connection, batch: Batch) -> bool:
+        if batch.lease and not leases.holds(connection, batch.lease):
+            batch.lease.lost.set()
+            return False
+        if batch.letters:
+            return letters.take(connection, self._database.who.instance, batch)
+        return batch.flip in (None, self._plan.flip if self._plan else 0)
+
+    def _drop_duplicates(self, connection: Connection, ticks: Ticks, batch: Batch) -> Bools | None:
         suspects = self._written.suspects(ticks, self._floor_ns)
         if batch.checked or not len(suspects):
-            return np.ones(len(ticks), np.bool_)
-        # A look-up only settles a duplicate if nobody else is writing the same series.
-        connection.execute(f"lock ticklane_private.turns in {'exclusive' if foreign else 'row share'} mode")
+            return None
         return firsts(twins.fetch_near(connection, self._table, suspects), ticks)
 
     def _copy(self, connection: Connection, ticks: Ticks) -> None:

@@ -11,8 +11,13 @@ import psycopg
 # A party's login may read these.
 FOR_PARTIES = ("ticks", "candles", "bars", "series", "gaps", "rejects")
 
+_LIKE = str.maketrans({"*": "%", "?": "_", "%": r"\%", "_": r"\_", "\\": r"\\"})
 _SERIES = "ticklane_private.series"
 _LOGIN = "ticklane_private.party_of(current_user)"
+
+
+def like(pattern: str) -> str:
+    return pattern.translate(_LIKE)
 
 
 def seen_by(party: str) -> str:
@@ -30,6 +35,21 @@ def concerns(party: str) -> str:
         or (source, symbol) in (select seen.source, seen.symbol from {seen}))"""
 
 
+def assigned(column: str) -> str:
+    """Give the `owner` of the series `s`, or its `earlier` one. A lone daemon's series have neither."""
+    keys = ("s.source || ':' || s.symbol", "s.source", "'*'")
+    return (
+        f"coalesce({', '.join(f'(select {column} from ticklane_private.assigned where key = {key})' for key in keys)})"
+    )
+
+
+# A retired series that ticks again is active.
+STATUS = """(select status from ticklane_private.statuses u where (u.source, u.symbol) = (s.source, s.symbol)
+    and (status = 'paused' or coalesce(s.last_ns <= since_ns, true)))"""
+# A rate is saved when its series ticks, so an old one has lapsed.
+RATE = "case when s.updated > now() - interval '3 minutes' then s.rate else 0 end"
+
+
 def _definitions(*, confined: bool) -> dict[str, str]:
     series, is_free = (seen_by(_LOGIN), f"(select {_LOGIN} is null)") if confined else (_SERIES, "true")
     owned = f"source in (select source from ticklane_private.owners where party = (select {_LOGIN}))"
@@ -43,13 +63,17 @@ def _definitions(*, confined: bool) -> dict[str, str]:
     side = "case t.buy when true then 'buy' when false then 'sell' end as side"
     values = f"t.price; t.size; {side}; t.bid; t.ask; t.bid_size; t.ask_size; t.total_volume; t.seq; t.arrival"
     seen = "ticklane_private.to_time(first_ns) as first_seen; ticklane_private.to_time(last_ns) as last_seen"
+    moving = f"case when {assigned('owner')} <> {assigned('earlier')} then 'migrating' else 'active' end"
+    lone = "(select name from ticklane_private.instances order by epoch desc limit 1)"
+    status = f"coalesce({STATUS}, {moving}) as status"
+    owner = f"case when {is_free} then coalesce({assigned('owner')}, {lone}) end as owner"
     bar = "c.open; c.high; c.low; c.close; c.volume; c.count"
     return {
         "ticks": f"""select t.time, ticklane_private.to_ns(t.time, t.nanos) as time_ns, s.source, s.symbol, t.point,
                 {shown(values, "t.series")}
             from ticklane_private.ticks t {"" if confined else "left"} join {series} s on s.id = t.series""",
         "series": f"""select source || ':' || symbol as series, source, symbol, class, subject,
-                {shown(f"{seen}; s.description; s.tick_size")}
+                {shown(f"{seen}; s.description; s.tick_size; {status}; {owner}; {RATE} as rate; s.metadata")}
             from {series} s""",
         "candles": f"""select ticklane_private.to_time(c.start_ns) as time, c.start_ns as time_ns, s.source, s.symbol,
                 nullif(c.point, '') as point, c."of", {shown(bar, "c.series")}
@@ -92,6 +116,9 @@ def _definitions(*, confined: bool) -> dict[str, str]:
                     where s.source = coalesce(g.source, s.source) and s.symbol = coalesce(g.symbol, s.symbol))) as part
                 union all
                 select first_ns, expired_ns, source, symbol, 'expired', null from {_SERIES} where first_ns < expired_ns
+                union all
+                select since_ns, ticklane_private.to_ns(now(), null), source, symbol, status, null
+                from ticklane_private.statuses where status = 'paused'
             ) as every_gap where {concerns(_LOGIN) if confined else "true"}""",
         "rejects": f"""select ticklane_private.to_time(arrival) as time, source, reason, body, position
             from ticklane_private.rejects where {f"{is_free} or {owned}" if confined else "true"}""",

@@ -17,13 +17,11 @@ from lanes.lane import Batch, Lane
 from lanes.tick import Ticks, blank_ticks, join
 from lanes.units import DAY, SECOND
 from store.errors import StoreAwayError
-from store.sink import BATCH_ROWS_MAX, FILES, SAVE_CANDLES, Outcome, Sink, days_of
+from store.sink import BATCH_DAYS_MAX, BATCH_ROWS_MAX, FILES, SAVE_CANDLES, Outcome, Sink, days_of
 from store.spill import Spill, SpillFile
 
 log = logging.getLogger("ticklane")
 
-# A transaction locks each chunk that it touches, and PostgreSQL's table of locks is small.
-BATCH_DAYS_MAX = 32
 _RETRY_S = 0.2
 _STALL_NS = 2 * SECOND
 # A writer with nothing to do for this long saves its open candles, unless it did so in the last second.
@@ -40,7 +38,7 @@ class _Work:
     """A batch in hand. It shrinks as its parts commit."""
 
     batch: Batch
-    origin: Literal["ring", "spill", "paced", "files"]
+    origin: Literal["ring", "spill", "paced", "files", "mail"]
     file: SpillFile | None = None
     stored: list[Bools] = field(default_factory=list)
 
@@ -94,7 +92,7 @@ class Writer:
         self._is_saving = False
         self._errands: deque[tuple[int, Callable[[Sink], Any], Future[Any]]] = deque()
         self._load_rows, self._fed_ns = BATCH_ROWS_MAX // 20, 0
-        self._turns = [self._from_ring, self._from_paced, self._from_backlog, self._from_files]
+        self._turns = [self._from_ring, self._from_paced, self._from_backlog, self._from_files, self._from_mail]
 
     def run(self, stop: threading.Event) -> None:
         while not stop.is_set():
@@ -223,6 +221,9 @@ class Writer:
             work.batch = replace(
                 work.batch, ticks=work.batch.ticks[count:], positions=work.batch.positions[count:], rejects=[]
             )
+        if work.origin == "mail":
+            # Whoever took these ticks has counted them.
+            return
         tally.settle(stored - outcome.candles_only, "stored")
         tally.settle(outcome.candles_only, "unstored")
         tally.settle(len(outcome.refused), "rejected")
@@ -247,7 +248,10 @@ class Writer:
         for batch in paced.copy():
             if batches and batch.input != batches[0].input:
                 continue
-            if batches and (batch.lease != batches[0].lease or rows + len(batch.ticks) > BATCH_ROWS_MAX):
+            if batches and (
+                (batch.lease, batch.flip) != (batches[0].lease, batches[0].flip)
+                or rows + len(batch.ticks) > BATCH_ROWS_MAX
+            ):
                 break
             batches.append(batch)
             rows += len(batch.ticks)
@@ -273,6 +277,14 @@ class Writer:
             self._roll_ns = self._clock() + SECOND // 2
 
         return _Work(replace(batch, end=0, done=done), "files")
+
+    def _from_mail(self) -> _Work | None:
+        has_mail, self._lane.has_mail, engine = self._lane.has_mail, False, self._engine
+        if not has_mail or not (batch := self._sink.mail()):
+            return None
+        heads, self._lane.has_mail = np.unique(engine.table.slots["head"][batch.ticks["slot"]]), True
+        engine.backfills.inherit(heads, engine.table.capacity, int(batch.ticks["time"].max()))
+        return _Work(replace(batch, done=lambda _: engine.backfills.note(heads)), "mail")
 
     def _from_backlog(self) -> _Work | None:
         if len(self._lane.ring) >= BATCH_ROWS_MAX:

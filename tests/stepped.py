@@ -34,7 +34,7 @@ class Stepped:
     def __init__(self, url, folder, config="", **sizes):
         self.url, self.engine = url, make_engine(config, ring_ticks=100_000, **sizes)
         engine, [lane] = self.engine, self.engine.lanes
-        self.database = database = Database(url, ledger.Identity("main", time.time_ns()), engine.table)
+        self.database = database = Database(url, ledger.Identity("main", time.time_ns()), engine)
         self.reader, spill = Reader(engine), Spill(folder, engine, limit_bytes=10**9)
         self.sink = TimescaleSink(database, engine, 0, spilled_ns=0)
         self.writer = Writer(engine, lane, self.sink, spill, time.time_ns)

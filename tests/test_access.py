@@ -51,8 +51,9 @@ UDF = {
 }
 SOCKETS = [{"series": ONE}, {"match": "*"}, {"series": ONE, "candles": "1m"}, {"match": "ebs:*", "candles": "1m"}]
 NO_DATA = ["/api/whoami", "/udf/time", "/openapi.json", "/schema/tick.json", "/schema/tick.arrow"]
-FOR_ADMINS = [("GET", path) for path in ("/api/status", "/api/files", "/api/load", "/metrics")]
+FOR_ADMINS = [("GET", path) for path in ("/api/status", "/api/files", "/api/fleet", "/api/load", "/metrics")]
 FOR_ADMINS += [("POST", "/api/rejects/replay"), ("DELETE", "/api/history")]
+FOR_ADMINS += [("POST", f"/api/fleet/{name}") for name in ("move", "drain", "balance")]
 PUBLIC = ["/healthz", *static.FILES]
 
 
@@ -122,13 +123,15 @@ def filled(daemon, wire, store, tmp_path):
 
 
 def test_the_table_has_every_route():
-    app = http.application(*[type("Any", (), {"__getattr__": lambda *_: asyncio.sleep})()] * 4, origins=(), problem=str)
+    app = http.application(
+        *[type("Any", (), {"__getattr__": lambda *_: asyncio.sleep})()] * 4, origins=(), problem=str, change=None
+    )
     listed = [*map("/api/{}".format, ASKED), *UDF, "/ws", *NO_DATA, *PUBLIC]
     assert {(route.method, route.resource.canonical) for route in app.router.routes()} == {
         *FOR_ADMINS,
         *(("GET", path) for path in listed),
     }
-    assert {*ASKED, "whoami", "status", "files"} == set(READS)
+    assert {*ASKED, "whoami", "status", "files", "fleet"} == set(READS)
 
 
 def test_only_the_right_party_sees_anything_on_any_transport(filled, wire, store):
@@ -179,7 +182,7 @@ def test_only_the_right_party_sees_anything_on_any_transport(filled, wire, store
         assert statuses("GET", path) == [200, 200, 200, 401, 401, 403]
     for path in PUBLIC:
         assert statuses("GET", path) == [200] * 6
-    for name in ("status", "files"):
+    for name in ("status", "files", "fleet"):
         assert "forbidden" in over_nats(name)(RIGHT, {})
     assert "GOLD" in get(filled, admin, "/api/series")
     assert "GOLD" in filled.command("series").stdout

@@ -26,14 +26,15 @@ def test_bulk_messages_never_become_msg_objects_while_other_subscriptions_still_
 
         link = Link(take)
         await link.connect(broker.url, allow_reconnect=False)
-        await link.subscribe_bulk("ticks.>")
+        await link.subscribe_bulk("none")
+        await link.select({"ticks.>", "ticks.a"})
         other = await link.subscribe("other")
         await link.round_trip()
         headers = b"HPUB ticks.a 18 19\r\nNATS/1.0\r\nA: b\r\n\r\n3\r\n"
         wire.send(pub("ticks.a", b"1") + pub(b"ticks.\xff", b"2") + pub("other", b"o") + headers)
         assert (await other.next_msg(10)).data == b"o"
         link.write(pub("ticks.own", b"4"))
-        await link.unsubscribe_bulk()
+        await link.select(set())
         assert (payloads, link.stats["in_msgs"], link.is_congested) == ([b"1", b"2", b"3", b"4"], 1, False)
         broker.stop()
         with pytest.raises(ConnectionError):

@@ -43,7 +43,8 @@ def test_each_read_gives_the_same_on_http_nats_and_the_command_line_also_after_a
     first = {"point": "=5Y", "time": START, "price": 4, "trade_time": START}
     listed = {"series": "x:EUR/USD", "class": "default", "subject": "live.default.x.EUR%2FUSD"}
     listed |= {"description": None, "tick_size": None, "max_age_ns": 5 * SECOND, "silent_after_ns": 15 * MINUTE}
-    listed |= {"timezone": "UTC", "session_ns": 1_440 * MINUTE}
+    listed |= {"timezone": "UTC", "session_ns": 1_440 * MINUTE, "status": "active", "owner": "main"}
+    listed |= {"rate": mock.ANY, "metadata": None}
     cases = [
         ("last", {"series": "x:BRK.B"}, brk),
         ("last", {"match": "x:B*"}, {"series": [brk]}),
@@ -115,7 +116,9 @@ def test_another_origin_reads_nothing_unless_it_is_listed(daemon):
 
 
 def test_the_openapi_document_has_exactly_the_routes():
-    app = http.application(mock.Mock(), mock.AsyncMock(), mock.Mock(), host="", origins=(), key="", problem=str)
+    app = http.application(
+        mock.Mock(), mock.AsyncMock(), mock.AsyncMock(), mock.Mock(), origins=(), problem=str, change=None
+    )
     paths = openapi.document()["paths"]
     assert {(route.resource.canonical, route.method.lower()) for route in app.router.routes()} == {
         (path, method) for path, methods in paths.items() for method in methods

@@ -4,11 +4,11 @@ import sys
 
 import click
 
-from ticklane import access_commands, feed_commands, load_commands, read_commands
+from ticklane import access_commands, feed_commands, load_commands, read_commands, shard_commands
 from ticklane.errors import TicklaneError
 from ticklane.options import Load, command, main
 
-__all__ = ["access_commands", "feed_commands", "load_commands", "main", "read_commands"]
+__all__ = ["access_commands", "feed_commands", "load_commands", "main", "read_commands", "shard_commands"]
 
 
 @command
@@ -37,11 +37,12 @@ def demo(seconds: float | None, burst: bool, stall: bool) -> None:
 @command
 @click.option("--watch", is_flag=True, help="Keep it up to date.")
 @click.option("--json", "as_json", is_flag=True, help="Print the reply as it is.")
-def status(load: Load, watch: bool, as_json: bool) -> None:
+@click.option("--fleet", is_flag=True, help="Show every instance, in place of this one's details.")
+def status(load: Load, watch: bool, as_json: bool, fleet: bool) -> None:
     """Show the counts, the lanes and the sources."""
     from ticklane import observe
 
-    observe.status(load(), watch=watch, as_json=as_json)
+    observe.status(load(), watch=watch, as_json=as_json, of_fleet=fleet)
 
 
 @command

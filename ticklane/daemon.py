@@ -4,38 +4,31 @@ import asyncio
 import contextlib
 import gc
 import logging
-import os
 import secrets
 import signal
-from collections.abc import Callable
-from importlib.metadata import version
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 import uvloop
-from aiohttp import web
 from msgspec import structs
 
 from feeds.link import Broker
-from live import http
-from live.gate import Gate
-from live.loading import Loading
-from live.sockets import Sockets
 from store.database import NOT_TRIED, connection_options
 from store.errors import FencedError, StoreRefusedError
-from store.intake import LocalIntake
 from ticklane import decoding, lean, locate, logs
+from ticklane.coordinator import Coordinator
 from ticklane.errors import TicklaneError
 from ticklane.files import holding_store, own_folder
 from ticklane.pipeline import Pipeline
-from ticklane.reading import make_reads
-from ticklane.requests import Requests
 from ticklane.servers import Nats, Postgres, Server
+from ticklane.serving import Serving
 from ticklane.settings import POLICY_KEYS, Settings, Watch, mask, split_nats
 from ticklane.warm import warm_up
 from ticklane.watchers import keep_watching
 
 log = logging.getLogger("ticklane")
 
-_STORE_WAIT_S = 3
+_STORE_WAIT_S, _FLEET_WAIT_S = 3, 2
 _GIVE_WAY_S = 90
 
 
@@ -73,6 +66,12 @@ class Daemon:
             self._failure = self._failure or error
             loop.call_soon_threadsafe(self._ending.set)
 
+        def spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+            task = asyncio.create_task(work)
+            task.add_done_callback(lambda _: None if task.cancelled() else fail(task.exception() or AssertionError()))
+            stack.callback(task.cancel)
+            return task
+
         options = locate.nats_options(structs.replace(settings, party=None))
         for watch in settings.watches:
             _check_watch(watch)
@@ -86,7 +85,8 @@ class Daemon:
             broker = Broker(split_nats(settings.nats or urls["nats"]), options if settings.nats else {})
             self._pipeline = pipeline = Pipeline(settings, broker, settings.store or urls["store"], fail)
             logs.keep_warnings(pipeline.engine.notes)
-            await self._serve_reads(stack, pipeline, broker, fail)
+            coordinator = Coordinator(pipeline, broker)
+            await (serving := Serving(pipeline, coordinator, broker, self._key)).start(stack, spawn)
             locate.announce(settings, urls, self._key)
             stack.callback(locate.withdraw, settings)
             pipeline.start_store()
@@ -97,8 +97,14 @@ class Daemon:
             while any(session.problem == NOT_TRIED for session in sessions) and loop.time() < deadline:
                 if await self._ends_within(0.01):
                     break
+            coordinating = spawn(coordinator.run())
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(coordinator.has_tried.wait(), _FLEET_WAIT_S)
             if not self._ending.is_set():
-                await self._flow(pipeline)
+                try:
+                    await self._flow(pipeline, serving, coordinator)
+                finally:
+                    coordinating.cancel()
         if self._failure:
             raise self._failure
 
@@ -109,7 +115,7 @@ class Daemon:
         # The collector would otherwise walk numba's objects again and again, with every thread stopped.
         gc.freeze()
 
-    async def _flow(self, pipeline: Pipeline) -> None:
+    async def _flow(self, pipeline: Pipeline, serving: Serving, coordinator: Coordinator) -> None:
         pipeline.start_flow()
         reviving = asyncio.create_task(self._keep_servers_alive())
         watchers = [asyncio.create_task(keep_watching(self._settings, watch)) for watch in self._settings.watches]
@@ -119,11 +125,15 @@ class Daemon:
                 await asyncio.to_thread(pipeline.following.save)
         finally:
             self._ending.set()
-            self._loading.stop()
+            serving.stop()
             for watcher in watchers:
                 watcher.cancel()
             await reviving
-            safe = await asyncio.to_thread(pipeline.stop, fenced=isinstance(self._failure, FencedError))
+            is_fenced = isinstance(self._failure, FencedError)
+            await asyncio.to_thread(pipeline.stop_taking)
+            # Another daemon of our name has the heartbeat now.
+            await coordinator.leave(says_so=not is_fenced)
+            safe = await asyncio.to_thread(pipeline.stop, fenced=is_fenced)
         if not safe and not self._failure:
             raise TicklaneError("Some ticks could be neither stored nor spilled. The next start records their gap.")
         log.info("Stopped after %(received)d ticks: %(stored)d stored, %(pending)d pending", pipeline.engine.counts())
@@ -154,63 +164,6 @@ class Daemon:
                     await asyncio.to_thread(server.revive)
                 except (TicklaneError, OSError) as error:
                     log.error("Trying again: %s", error)
-
-    async def _serve_reads(
-        self,
-        stack: contextlib.AsyncExitStack,
-        pipeline: Pipeline,
-        broker: Broker,
-        fail: Callable[[BaseException], None],
-    ) -> None:
-        reads = make_reads(pipeline)
-        stack.callback(reads.close)
-        host, port = self._settings.address
-        engine, loop = pipeline.engine, asyncio.get_running_loop()
-        gate = Gate(lambda: engine.access, self._key, is_private=http.is_loopback(host))
-        sockets, requests, has_parties = Sockets(reads, gate), Requests(broker, reads), asyncio.Event()
-        pipeline.subjects.listener = sockets.hand_over
-
-        def follow_access() -> None:
-            sockets.review()
-            if engine.access.parties:
-                has_parties.set()
-
-        async def answer_parties() -> None:
-            """A broker that serves no parties need not allow their subjects."""
-            await has_parties.wait()
-            await Requests(broker, reads, for_parties=True).run()
-
-        follow_access()
-        pipeline.following.on_change = lambda: loop.is_closed() or loop.call_soon_threadsafe(follow_access)
-        for answering in map(asyncio.create_task, (requests.run(), answer_parties())):
-            answering.add_done_callback(
-                lambda task: None if task.cancelled() else fail(task.exception() or AssertionError())
-            )
-            stack.callback(answering.cancel)
-
-        def problem() -> str | None:
-            if self._ending.is_set():
-                return "The daemon is stopping."
-            if pipeline.receiver.problem or not pipeline.durable.has_tried or not requests.has_tried:
-                return mask(f"No ticks are being taken from NATS: {pipeline.receiver.problem or 'still starting'}")
-            return None
-
-        greeting = {"version": version("ticklane"), "application": pipeline.who.application()}
-        self._loading = Loading(lambda: LocalIntake(pipeline.storing), greeting, gate)
-        app = http.application(reads, sockets, self._loading, gate, origins=self._settings.origins, problem=problem)
-        runner = web.AppRunner(app, access_log=None, logger=logs.without_detail(), shutdown_timeout=1)
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        try:
-            await web.TCPSite(runner, host, port).start()
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise TicklaneError(
-                f"http: cannot listen on {self._settings.http}: {cause}. Pass another --http."
-            ) from None
-        log.info("Serving HTTP on http://%s", self._settings.http)
-        if not http.is_loopback(host):
-            log.info("That is not loopback, so readers need a token. `ticklane token create --admin` makes one")
 
     def _on_hangup(self) -> None:
         self._tasks.add(task := asyncio.create_task(self._reload()))

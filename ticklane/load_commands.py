@@ -122,3 +122,22 @@ def import_(load: Load, path: Path, source: str | None, map: dict[str, str], dec
     if bad:
         lines = [f"{path}:{line}: {why}" for line, why in bad[:10]]
         raise TicklaneError("\n".join([f"{len(bad):,} rows cannot be read:", *lines]))
+
+
+def _add_status(name: str, status: str, meaning: str) -> None:
+    def change(load: Load, match: str) -> None:
+        from store import access, views
+        from ticklane import sql
+
+        with sql.editing(settings := load()) as connection:
+            if not (count := access.set_status(connection, views.like(match), status, settings.policy().max_age_ns)):
+                raise ValueError(f"No series matches {match!r}")
+        click.echo(f"{count:,} series are now {status}")
+
+    change.__doc__ = meaning
+    subcommand(series, name)(click.argument("match")(change))
+
+
+_add_status("pause", "paused", "Stop storing the series that MATCH. They still go live, and their history gets a gap.")
+_add_status("resume", "active", "Make the series that MATCH active again.")
+_add_status("retire", "retired", "Mark the series that MATCH as no longer traded. One that ticks again is active.")

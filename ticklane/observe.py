@@ -1,6 +1,7 @@
 """Commands that look at a running daemon."""
 
 import contextlib
+import functools
 import json
 import sys
 import time
@@ -13,29 +14,27 @@ from ticklane.errors import TicklaneError
 from ticklane.settings import Settings, mask
 
 
-def status(settings: Settings, *, watch: bool, as_json: bool) -> None:
-    daemon = locate.daemon(settings)
+def status(settings: Settings, *, watch: bool, as_json: bool, of_fleet: bool) -> None:
+    ask = functools.partial(api.get_json, locate.daemon(settings), "fleet" if of_fleet else "status")
     if as_json:
-        print(json.dumps(api.get_json(daemon, "status")), flush=True)
+        print(json.dumps(ask()), flush=True)
         while watch:
             time.sleep(1)
-            print(json.dumps(api.get_json(daemon, "status")), flush=True)
+            print(json.dumps(ask()), flush=True)
         return
     from rich.live import Live
 
-    from ticklane.terminal import cell, status_view
+    from ticklane import terminal
 
-    with (
-        Live(status_view(api.get_json(daemon, "status")), auto_refresh=False) as screen,
-        contextlib.suppress(KeyboardInterrupt),
-    ):
+    view = terminal.fleet_view if of_fleet else terminal.status_view
+    with Live(view(ask()), auto_refresh=False) as screen, contextlib.suppress(KeyboardInterrupt):
         while watch:
             screen.refresh()
             time.sleep(1)
             try:
-                screen.update(status_view(api.get_json(daemon, "status")))
+                screen.update(view(ask()))
             except TicklaneError as error:
-                screen.update(cell(error, "bold red"))
+                screen.update(terminal.cell(error, "bold red"))
 
 
 def config(settings: Settings) -> None:

@@ -18,7 +18,7 @@ from feeds.link import Broker
 from feeds.pacer import Pacer
 from feeds.receiver import Receiver
 from lanes.engine import Engine
-from lanes.notes import Gap
+from lanes.plans import Plan
 from lanes.stamps import Stamps
 from lanes.units import SECOND
 from live.subjects import Subjects
@@ -62,7 +62,9 @@ class Pipeline:
             series_max=settings.series_max,
             window_bytes=settings.window_bytes,
         )
-        self.database = database = Database(store_url, self.who, engine.table)
+        self.database = database = Database(store_url, self.who, engine)
+        assert database.fleet
+        self.fleet = fleet = database.fleet
         self.spill = spill = Spill(settings.folder / "spill", engine, limit_bytes=settings.spill_limit_bytes)
         self.sinks = [
             TimescaleSink(database, engine, lane.number, spilled_ns=spill.recovered_until_ns) for lane in engine.lanes
@@ -70,20 +72,20 @@ class Pipeline:
         self.writers = [Writer(engine, lane, self.sinks[lane.number], spill, time.time_ns) for lane in engine.lanes]
         self._spillers = [Spiller(engine, lane, spill, self.writers[lane.number].is_stalled) for lane in engine.lanes]
         on_edit = decoding.follow_map(settings.folder, engine.table)
-        self.keeper = Keeper(database, engine, self._stored_until_ns, on_edit)
+        self.keeper = Keeper(database, engine, self.safe_ns, on_edit)
         self.following = Following(settings.folder, engine)
-        self.porter = Porter(database, engine.table, self.following.take)
+        self.porter = Porter(database, engine, self.following.take)
         self.retention = Retention(database, engine.table, lambda: spill.oldest_arrival)
         # A crash may leave the checkpoint up to a second behind the last stamp.
-        self._stamps = Stamps(earlier.arrival_ns + SECOND * (not earlier.stopped) if earlier else 0)
-        self.decoder = Decoder(engine.table, self._stamps, decoding.formats_of(settings))
-        self.subjects = Subjects(engine, self._stamps)
+        self.stamps = Stamps(earlier.arrival_ns + SECOND * (not earlier.stopped) if earlier else 0)
+        self.decoder = Decoder(engine.table, self.stamps, decoding.formats_of(settings))
+        self.subjects = Subjects(engine, self.stamps)
         self.storing = Storing(
             engine=engine,
             database=database,
             writers=self.writers,
-            stamps=self._stamps,
-            new_rereader=lambda: decoding.rereader(engine.table, self._stamps, self.decoder.formats),
+            stamps=self.stamps,
+            new_rereader=lambda: decoding.rereader(engine.table, self.stamps, self.decoder.formats),
             on_edit=on_edit,
             forget=lambda *span: self.forget(*span).result(_DRAIN_S),
             is_behind=self._is_behind,
@@ -95,7 +97,8 @@ class Pipeline:
             self.decoder,
             self.subjects,
             limit_bytes=settings.durable_limit_bytes,
-            start=lambda: database.start,
+            resumed=lambda: fleet.resumed if database.start else None,
+            progress=lambda: fleet.progress,
         )
         self._pacers = {name: Pacer(engine, self.subjects) for name, source in settings.sources.items() if source.kafka}
         self.kafka = {
@@ -117,6 +120,8 @@ class Pipeline:
         self._threads: list[threading.Thread] = []
         self._feed_loop = uvloop.new_event_loop()
         self._feeds_end = asyncio.Event()
+        self._receive_thread: threading.Thread | None = None
+        fleet.on_change = lambda: self._feed_loop.call_soon_threadsafe(self.durable.notice)
 
     def start_store(self) -> None:
         self._spawn("keeper", functools.partial(self.keeper.run, self._stop))
@@ -137,6 +142,13 @@ class Pipeline:
         if self._feed_loop.is_running():
             self._feed_loop.call_soon_threadsafe(self.receiver.note_outage)
 
+    async def replan(self, plan: Plan | None) -> None:
+        """Have the receive thread follow a plan."""
+        if self._receive_thread:
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.receiver.replan(plan), self._feed_loop))
+        else:
+            await self.receiver.replan(plan)
+
     def forget(self, head: int, from_ns: int, to_ns: int) -> Future[None]:
         """Have the receive thread clear a span that has been deleted."""
 
@@ -145,9 +157,11 @@ class Pipeline:
 
         return asyncio.run_coroutine_threadsafe(forget(), self._feed_loop)
 
-    def stop(self, *, fenced: bool) -> bool:
-        """Take nothing more, and write what is held. Tell whether every tick is stored or spilled."""
+    def stop_taking(self) -> None:
         self._on_feed_loop(self._drain_feeds())
+
+    def stop(self, *, fenced: bool) -> bool:
+        """Write what is held. Tell whether every tick is stored or spilled."""
         deadline = time.monotonic() + _DRAIN_S
         while not fenced and time.monotonic() < deadline and self._is_writing():
             time.sleep(0.01)
@@ -217,7 +231,7 @@ class Pipeline:
 
     def _on_feed_loop(self, work: Coroutine[Any, Any, None]) -> None:
         done = asyncio.run_coroutine_threadsafe(work, self._feed_loop)
-        while not done.done() and self._receive_thread.is_alive():
+        while not done.done() and self._receive_thread and self._receive_thread.is_alive():
             time.sleep(0.005)
 
     def _is_writing(self) -> bool:
@@ -229,6 +243,7 @@ class Pipeline:
         )
 
     def _end_threads(self) -> None:
+        assert self._receive_thread
         self._receive_thread.join(5)
         self._stop.set()
         self.retention.due.set()
@@ -262,7 +277,7 @@ class Pipeline:
             since[source] = min(from_ns, since.get(source, from_ns))
         return since
 
-    def _stored_until_ns(self) -> int:
+    def safe_ns(self) -> int:
         """Give the store's heartbeat. It assumes the worst: that the data folder is lost with the process."""
         last = self.database.start.previous if self.database.start else None
         until_ns = min(*self._unsafe_since().values(), self.spill.oldest_time_ns)
@@ -270,7 +285,7 @@ class Pipeline:
             if not self.receiver.first_subscribed_ns:
                 return min(until_ns, last.safe_ns)
             reason = "downtime" if last.stopped else "crash"
-            self.engine.notes.add_gap(Gap(last.safe_ns, self.receiver.first_subscribed_ns, reason))
+            self.engine.record_outage({None: last.safe_ns}, self.receiver.first_subscribed_ns, reason)
         self._accounted_epoch = self.who.epoch
         return until_ns
 
@@ -290,6 +305,6 @@ class Pipeline:
             since[None] = min(since[None], waiting[0].arrival)
         self.spill.sync()
         checkpoint.Checkpoint(
-            epoch=self._accounted_epoch, arrival_ns=self._stamps.last_ns, stopped=stopped, unsafe_since=since,
+            epoch=self._accounted_epoch, arrival_ns=self.stamps.last_ns, stopped=stopped, unsafe_since=since,
             gaps=notes.gaps(), rejects=notes.rejects() if with_rejects else [],
         ).save(self._folder)  # fmt: skip

@@ -6,20 +6,22 @@ import logging
 from feeds.times import parse_time
 from lanes.kernel import Int64s
 from lanes.reading import ArchiveError
+from live.peers import Peers
 from live.plant import Plant
 from live.reads import TIME_LIMIT_S, Reads
 from store.archive import StoreArchive
 from store.errors import StoreAwayError
 from store.ticks import Removal
 from ticklane import status
+from ticklane.coordinator import Coordinator
 from ticklane.pipeline import Pipeline
 
 log = logging.getLogger("ticklane")
 
-_DELETE_S = 600
+DELETE_S = 600
 
 
-def make_reads(pipeline: Pipeline) -> Reads:
+def make_reads(pipeline: Pipeline, coordinator: Coordinator, peers: Peers) -> Reads:
     engine, database = pipeline.engine, pipeline.database
 
     def floor_ns(head: int | None) -> int:
@@ -36,11 +38,16 @@ def make_reads(pipeline: Pipeline) -> Reads:
         problems = [pipeline.keeper.session.problem, *(sink.session.problem for sink in pipeline.sinks)]
         return problems[0] if all(problems) else None
 
+    def behind(series: str, now_ns: int) -> int | None:
+        if (owner := pipeline.fleet.owner(series)) == pipeline.who.instance:
+            return pipeline.behind_from_ns(series.partition(":")[0], now_ns)
+        return beat.safe_ns if (beat := coordinator.beats.get(owner)) else 0
+
     async def remove(head: int, slots: Int64s, from_ns: int, to_ns: int) -> int:
         writer = pipeline.writers[int(engine.table.slots["lane"][head])]
         removal = writer.errand(lambda sink: sink.stage_removal(Removal(slots, from_ns, to_ns)).count)
         try:
-            count = await asyncio.wait_for(asyncio.wrap_future(removal), _DELETE_S)
+            count = await asyncio.wait_for(asyncio.wrap_future(removal), DELETE_S)
         except (StoreAwayError, TimeoutError) as error:
             raise ArchiveError(str(error) or "it took too long") from None
         finally:
@@ -55,7 +62,8 @@ def make_reads(pipeline: Pipeline) -> Reads:
         floor_ns=floor_ns,
         spilled=pipeline.spill.spans,
         is_recovering=lambda: pipeline.spill.has_recovered,
-        durable_behind=pipeline.behind_from_ns,
+        behind=behind,
+        owner=pipeline.fleet.owner,
         read_time=parse_time,
     )
-    return Reads(plant, lambda: status.describe(pipeline), remove)
+    return Reads(plant, lambda: status.describe(pipeline, coordinator), remove, peers)

@@ -12,7 +12,7 @@ from live.encoding import to_json
 from live.reads import Reads
 
 # A requester must not be able to make the daemon publish ticks, live messages, broker commands or to a party.
-_REPLY = re.compile(rb"(?!(?:ticks|durable|live|ticklane|party|raw)\.|\$)[^*>]{1,1000}")
+_REPLY = re.compile(rb"(?!(?:ticks|durable|live|ticklane|party|raw|fleet)\.|\$)[^*>]{1,1000}")
 _INBOX = re.compile(rb"[^*>]{1,1000}")
 _REQUEST_BYTES_MAX = 4_096
 _RUNNING_MAX, _PARTY_RUNNING_MAX = 2_000, 100

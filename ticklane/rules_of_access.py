@@ -35,14 +35,18 @@ class Following:
         except OSError, msgspec.DecodeError:
             log.warning("access.json cannot be read, so only commands are let in until the store answers")
             self._saved = Rules(tokens=[Token(b"", ADMIN, 0, is_revoked=True)])
-        engine.access = Access(self._saved, engine.table.policy.owners)
+        self._enforce(self._saved)
 
     def take(self, rules: Rules | None = None) -> None:
         """Put new rules in force, or with none, the owners of a new policy."""
         with self._lock:
-            self._engine.access = Access(rules or self._engine.access.rules, self._engine.table.policy.owners)
+            self._enforce(rules or self._engine.access.rules)
             self.on_change()
             self.save()
+
+    def _enforce(self, rules: Rules | None) -> None:
+        self._engine.access = Access(rules, self._engine.table.policy.owners)
+        self._engine.table.pause(set(rules.paused if rules else ()))
 
     def save(self) -> None:
         with self._lock:

@@ -114,6 +114,7 @@ class SourceSettings(Decoding, frozen=True, kw_only=True):
     unmapped: Literal["keep", "reject"] = "keep"
     kafka: Kafka | None = None
     owner: str | None = None
+    symbol_in_subject: bool = False
 
 
 class DerivedSettings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -214,6 +215,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
             default=default,
             named=tuple(chosen.compile(name) for name, chosen in self.classes.items() if name != "default"),
             contiguous_sources=frozenset(name for name, source in self.sources.items() if source.contiguous_seq),
+            sources_by_symbol=frozenset(name for name, source in self.sources.items() if source.symbol_in_subject),
             live_rate_max=self.live_rate_max,
         )
 

@@ -4,19 +4,21 @@ import time
 from importlib.metadata import version
 from typing import Any
 
+from ticklane.coordinator import Coordinator
 from ticklane.pipeline import Pipeline
 from ticklane.settings import mask
 
 _VERSION = version("ticklane")
 
 
-def describe(pipeline: Pipeline) -> dict[str, Any]:
+def describe(pipeline: Pipeline, coordinator: Coordinator) -> dict[str, Any]:
     engine, now_ns = pipeline.engine, time.time_ns()
     store_problems = [sink.session.problem for sink in pipeline.sinks] + [pipeline.keeper.session.problem]
     problems = {
         "nats": pipeline.receiver.problem,
         "store": next(filter(None, store_problems), None),
         "durable": pipeline.durable.problem,
+        **({"fleet": coordinator.problem} if coordinator.plan else {}),
         **{f"kafka {name}": source.problem for name, source in pipeline.kafka.items()},
     }
     return {

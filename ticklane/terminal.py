@@ -85,3 +85,18 @@ def status_view(status: dict[str, Any], *, with_sources: bool = True) -> Group:
         * with_sources,
         *(cell(source["warning"], "yellow") for source in status["sources"] if source["warning"]),
     )
+
+
+FLEET_COLUMNS = ["instance", "state", "rate", "pending", "http", "share"]
+_SHOWN_KEYS = 6
+
+
+def fleet_rows(reply: dict[str, Any]) -> list[list[Any]]:
+    def spelled(keys: list[str]) -> str:
+        return " ".join(keys[:_SHOWN_KEYS]) + f" and {len(keys) - _SHOWN_KEYS:,} more" * (len(keys) > _SHOWN_KEYS)
+
+    return [[*(one[name] for name in FLEET_COLUMNS[:-1]), spelled(one["share"])] for one in reply["instances"]]
+
+
+def fleet_view(reply: dict[str, Any]) -> Table:
+    return table(FLEET_COLUMNS, fleet_rows(reply))

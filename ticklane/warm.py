@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from feeds.decoder import Decoder
+from feeds.passing import Sieve
 from feeds.scanner import Scanner, pack
 from feeds.times import parse_time
 from lanes.bars import roll, to_bars
@@ -15,6 +16,7 @@ from lanes.engine import Engine
 from lanes.grid import Grid, Interval, minute_of
 from lanes.headers import FORMAT
 from lanes.newest import NEWEST, newest_of
+from lanes.plans import Assignment
 from lanes.tables import arrow_bytes
 from lanes.tick import Ticks
 from live.copies import Copier
@@ -50,6 +52,8 @@ def warm_up() -> None:
     _warm_formats(decoder, now_ns)
     engine.table.remap({"x": {"c": "a"}})
     engine.conflator.next_due_ns()
+    engine.conflator.forget(np.zeros(1, np.int64), 0, 0)
+    Sieve([Assignment("a")], "b").wanted(scanned.data, scanned.messages)
     engine.unsafe_since(now_ns)
     firsts(Written(16).suspects(ticks, now_ns), ticks)
     Encoder(engine.table, 16).encode(ticks)

@@ -10,7 +10,6 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from feeds.cursors import Cursors
 from feeds.files import identity, overlap
 from feeds.files.bars import bars_of
 from feeds.files.opening import File, refusing
@@ -19,6 +18,7 @@ from feeds.files.plans import Plan, make_plan
 from feeds.files.spool import RUN_ROWS
 from feeds.files.survey import Surveyor
 from lanes.choices import Choices, RefusedError
+from lanes.cursors import Cursors
 from lanes.kernel import Int64s, Records
 from lanes.loading import RANK_BITS, Beginning, Ending, Entry, Intake, IntakeError, Load, Probe, Span
 from lanes.table import Name, SeriesTable

@@ -12,6 +12,7 @@ import aiohttp
 import orjson
 
 from feeds.venues.descriptions import Venue
+from lanes.headers import FORMAT, LISTING_BYTES_MAX
 from lanes.limits import MESSAGE_BYTES_MAX
 from lanes.names import any_of
 from lanes.units import SECOND
@@ -28,7 +29,7 @@ _WIRE_ERRORS = (aiohttp.ClientError, OSError, ValueError, LookupError, TypeError
 
 
 class Outlet(Protocol):
-    def put(self, message: bytes) -> None: ...
+    def put(self, message: bytes, headers: dict[str, str] | None = None) -> None: ...
 
     def report(self, from_ns: int, to_ns: int, symbols: Sequence[str]) -> None:
         """Say that some symbols were not heard in a span."""
@@ -122,19 +123,23 @@ class Consumer:
                     advice = f" Did you mean {' or '.join(spelled[one] for one in near)}?" * bool(near)
                     raise UnknownSymbolError(f"{self._name} does not trade {symbol}.{advice}")
                 log.warning("No symbol of %s matches %s yet", self._name, symbol)
-        return list(filter(any_of(self._wanted).fullmatch, listed))
+        chosen = sorted(filter(any_of(self._wanted).fullmatch, listed))
+        for symbol in chosen:
+            if len(listing := orjson.dumps({"symbol": symbol, "metadata": listed[symbol]})) <= LISTING_BYTES_MAX:
+                self._outlet.put(listing, {FORMAT: "listing"})
+        return chosen
 
-    async def _list(self) -> list[str]:
+    async def _list(self) -> dict[str, Any]:
         venue = self._venue
         if isinstance(venue.instruments, str):
             async with self._session.get(venue.api + venue.instruments) as reply:
-                return sorted(venue.listed(orjson.loads(await reply.read())) or ())
+                return venue.listed(orjson.loads(await reply.read())) or {}
         socket, _ = await self._connect()
         async with socket, asyncio.timeout(_ANSWER_S):
             await socket.send_json(venue.instruments)
             while (found := venue.listed(await socket.receive_json())) is None:
                 pass
-            return sorted(found)
+            return found
 
     async def _connect(self) -> tuple[aiohttp.ClientWebSocketResponse, float]:
         """Give a socket, and the time between its pings."""

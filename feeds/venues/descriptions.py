@@ -2,14 +2,14 @@
 
 import itertools
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 type Json = Any
 
 
 class Venue(NamedTuple):
-    """`instruments` is a path at `api`, or else a message to send, and `listed` finds the symbols in the answer.
+    """`instruments` is a path at `api`, or else a message to send, and `listed` finds each symbol's entry in that.
 
     `subscribe` gives the messages for at most `symbols_per_message`. With a `token` path, a POST there gives the
     address and the time between pings, and a welcome comes first. A link is silent after `silence_s` with no message.
@@ -18,7 +18,7 @@ class Venue(NamedTuple):
     url: str
     api: str
     instruments: str | Json
-    listed: Callable[[Json], Iterable[str] | None]
+    listed: Callable[[Json], dict[str, Json] | None]
     subscribe: Callable[[list[str]], list[Json]]
     symbols_per_link: int
     symbols_per_message: int
@@ -38,7 +38,7 @@ VENUES = {
         url="wss://data-stream.binance.vision/stream",
         api="https://data-api.binance.vision",
         instruments="/api/v3/exchangeInfo",
-        listed=lambda reply: (one["symbol"] for one in reply["symbols"] if one["status"] == "TRADING"),
+        listed=lambda reply: {one["symbol"]: one for one in reply["symbols"] if one["status"] == "TRADING"},
         subscribe=lambda symbols: [
             {
                 "method": "SUBSCRIBE",
@@ -56,7 +56,7 @@ VENUES = {
         url="wss://ws-feed.exchange.coinbase.com",
         api="https://api.exchange.coinbase.com",
         instruments="/products",
-        listed=lambda reply: (one["id"] for one in reply if one["status"] == "online"),
+        listed=lambda reply: {one["id"]: one for one in reply if one["status"] == "online"},
         subscribe=lambda symbols: [
             {"type": "subscribe", "product_ids": symbols, "channels": ["matches", "ticker", "heartbeat"]}
         ],
@@ -72,7 +72,7 @@ VENUES = {
         api="",
         instruments={"method": "subscribe", "params": {"channel": "instrument"}},
         listed=lambda reply: (
-            (one["symbol"] for one in reply["data"]["pairs"] if one.get("status", "online") != "delisted")
+            {one["symbol"]: one for one in reply["data"]["pairs"] if one.get("status", "online") != "delisted"}
             if reply.get("channel") == "instrument"
             else None
         ),
@@ -92,7 +92,7 @@ VENUES = {
         url="",
         api="https://api.kucoin.com",
         instruments="/api/v2/symbols",
-        listed=lambda reply: (one["symbol"] for one in reply["data"] if one["enableTrading"]),
+        listed=lambda reply: {one["symbol"]: one for one in reply["data"] if one["enableTrading"]},
         subscribe=lambda symbols: [
             {"id": secrets.token_hex(4), "type": "subscribe", "topic": f"{topic}:{','.join(symbols)}", "response": True}
             for topic in ("/market/match", "/spotMarket/level1")

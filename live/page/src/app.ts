@@ -4,6 +4,7 @@ import { token } from "./api.ts";
 import { chart } from "./chart.ts";
 import { diagnose } from "./diagnosis.ts";
 import { badge, find, h, show, update } from "./dom.ts";
+import { fleet } from "./fleet.ts";
 import { Zone } from "./format.ts";
 import { pipeline } from "./pipeline.ts";
 import { current, link } from "./route.ts";
@@ -22,13 +23,17 @@ let market: AbortController | undefined;
 
 function render() {
   const { series, ...route } = current();
-  const [isPipeline, focused] = [route.view === "pipeline" && !party, document.activeElement?.id];
+  const [own, focused] = [
+    party ? undefined : ["pipeline", "fleet"].find((name) => name === route.view),
+    document.activeElement?.id,
+  ];
   view.abort();
   view = new AbortController();
-  if (isPipeline || !series) {
+  if (own || !series) {
     market?.abort();
     market = undefined;
-    if (isPipeline) pipeline(main, new Zone(route.tz), view.signal);
+    if (own === "fleet") fleet(main, view.signal);
+    else if (own) pipeline(main, new Zone(route.tz), view.signal);
     else welcome(main, view.signal);
   } else {
     if (!market) {
@@ -39,10 +44,10 @@ function render() {
     chart(stage, { ...route, series }, view.signal);
   }
   const tab = (title: string, name?: string) =>
-    h("a", { id: `tab-${title}`, href: link({ view: name }), "aria-current": isPipeline === !!name && "page" }, title);
-  show(find("header nav"), tab("Chart"), !party && tab("Pipeline", "pipeline"));
+    h("a", { id: `tab-${title}`, href: link({ view: name }), "aria-current": own === name && "page" }, title);
+  show(find("header nav"), tab("Chart"), !party && tab("Pipeline", "pipeline"), !party && tab("Fleet", "fleet"));
   if (!party) find("#health").setAttribute("href", link({ view: "pipeline" }));
-  document.title = `${isPipeline ? "Pipeline" : (series ?? "Welcome")} · ticklane`;
+  document.title = `${own ? (own === "fleet" ? "Fleet" : "Pipeline") : (series ?? "Welcome")} · ticklane`;
   if (focused) document.getElementById(focused)?.focus();
 }
 

@@ -12,6 +12,7 @@ export interface Finding {
 const LINKS: Record<string, [what: string, todo: string]> = {
   nats: ["The broker is away", "Perishable ticks are missed and recorded as a gap. Bring NATS back."],
   store: ["The store is away", "Live prices go on, and ticks wait on disk. Bring the database back."],
+  fleet: ["The fleet cannot be coordinated", "Ticks still flow, but nothing is moved or taken over. Check JetStream."],
   durable: ["The durable tier is waiting", "Turn JetStream on, if producers publish to durable.*"],
 };
 
@@ -19,7 +20,11 @@ function* findings(status: Status): Generator<Finding> {
   for (const [name, state] of Object.entries(status.links)) {
     const [what, todo] = LINKS[name] ?? [`The link “${name}” is down`, "Its ticks wait in Kafka. Check the brokers."];
     if (state !== "ok")
-      yield { tone: name in LINKS && name !== "durable" ? "bad" : "warn", what, todo: `${todo} (${state})` };
+      yield {
+        tone: name in LINKS && name !== "durable" && name !== "fleet" ? "bad" : "warn",
+        what,
+        todo: `${todo} (${state})`,
+      };
   }
   if (status.lanes.some((lane) => lane.state === "shedding")) {
     const todo = "Each loss is listed under Gaps. Free disk space, raise spill_limit, or speed up the store.";
@@ -68,6 +73,8 @@ const REASONS: Record<string, string> = {
   crash: "the daemon crashed",
   downtime: "the daemon was stopped",
   feed_away: "the feed was away",
+  moved: "the series was changing hands",
+  taken_over: "its instance died",
   rejects_full: "too many rejects to keep",
   silent: "the source was silent",
   skipped_seq: "the source skipped numbers",
