@@ -38,6 +38,7 @@ bench: setup
 	$(BIN)/python -m bench.feeds
 	$(BIN)/python -m bench.page
 	$(BIN)/python -m bench.access
+	$(BIN)/python -m bench.scaling
 
 soak: setup
 	$(BIN)/python -m bench.soak

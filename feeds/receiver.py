@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Protocol
 
 import numpy as np
@@ -24,6 +24,8 @@ log = logging.getLogger("ticklane")
 # A full ring waits this long for its spiller, while the broker buffers, before it drops its oldest ticks.
 _SPILL_WAIT_S = 1.0
 _DRAIN_S = 5
+# A read of this size has been waiting at the broker.
+_BEHIND_BYTES = 64 << 10
 
 
 class Live(Protocol):
@@ -50,6 +52,7 @@ class Receiver:
         self._last_link: Link | None = None
         self._draining = False
         self._spiller_is_stuck = False
+        self._selected_by_symbol = self._by_symbol()
         self._sieve, self._replanning = Sieve([], ""), asyncio.Lock()
 
     @property
@@ -88,9 +91,16 @@ class Receiver:
             self._sieve = Sieve(plan.assignments if plan else [], share.name)
             await self._select(self._subjects(plan))
 
+    @property
+    def has_other_subjects(self) -> bool:
+        """Whether the settings or the map have changed what may be selected at the broker."""
+        return self._by_symbol() != self._selected_by_symbol
+
+    def _by_symbol(self) -> Set[str]:
+        return self._engine.table.policy.sources_by_symbol - self._engine.table.mapping.keys()
+
     def _subjects(self, plan: Plan | None) -> frozenset[str]:
-        table = self._engine.table
-        by_symbol = table.policy.sources_by_symbol - table.mapping.keys()
+        self._selected_by_symbol = by_symbol = self._by_symbol()
         return subjects(plan.assignments, self._engine.share.name, by_symbol) if plan else EVERYTHING
 
     async def _select(self, chosen: frozenset[str]) -> None:
@@ -116,7 +126,11 @@ class Receiver:
             now_ns = time.time_ns()
             decoded = self._decoder.decode(scanned.data, scanned.messages, times_ns, first, now_ns)
             first = decoded.end
-            if (ours := engine.share.select(decoded.ticks, int(times_ns[0]), now_ns)) is not None:
+            if (
+                ours := engine.share.select(
+                    decoded.ticks, int(times_ns[0]), now_ns, is_behind=len(scanned.data) > _BEHIND_BYTES
+                )
+            ) is not None:
                 engine.sources.overhear(decoded.ticks, now_ns)
                 decoded = decoded._replace(ticks=decoded.ticks.compress(ours), places=decoded.places[ours])
             for group in (group for group in decoded.rejected if engine.share.has_source(group.source)):

@@ -20,7 +20,7 @@ _CREDIT_NS = SECOND // 10
 # Links hold a slot plus one, so that zeroed memory is an empty structure.
 _TURN = np.dtype(
     [
-        *[(name, "i8") for name in ("due", "sent")],
+        *[(name, "i8") for name in ("due", "sent", "held")],
         *[(name, "i4") for name in ("left", "right", "next_point", "last_point")],
         ("waiting", "?"),
     ],
@@ -87,7 +87,8 @@ def _offer(
             continue
         changed = newest[slot]["count"] > 0
         merge(newest[slot], tick)
-        if slots[slot]["interval"] == 0 and not congested and not turns[slots[slot]["head"]]["waiting"]:
+        turn = turns[slots[slot]["head"]]
+        if slots[slot]["interval"] == 0 and not congested and not turn["waiting"] and turn["held"] <= now_ns:
             newest[slot]["count"] = 0
             singles[count] = i
             count += 1
@@ -216,7 +217,7 @@ class Conflator:
 
     def hold(self, heads: Records, until_ns: int) -> None:
         """Start the next interval of some series no sooner than a time."""
-        self._turns["sent"][heads] = until_ns
+        self._turns["sent"][heads] = self._turns["held"][heads] = until_ns
 
     def next_due_ns(self) -> int | None:
         """Give the time at which `collect` will next have something."""

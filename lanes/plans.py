@@ -79,6 +79,7 @@ class Hole(Struct, frozen=True):
     from_ns: int
     scope: Scope
     made_ns: int
+    lead_ns: int
 
 
 class Beat(Struct, frozen=True, kw_only=True):
@@ -87,12 +88,21 @@ class Beat(Struct, frozen=True, kw_only=True):
     time_ns: int
     sound_since_ns: int | None = None
     version: int = 0
+    # The version of the store's plan that it knows.
+    written: int = 0
     safe_ns: int = 0
     lead_ns: int = 0
     is_stopped: bool = False
+    # It has been unable to take ticks for a while.
+    is_deaf: bool = False
     rate: float = 0
     pending: int = 0
     http: str = ""
+
+
+def _lead_ns(beats: list[Beat]) -> int:
+    """Give how far ahead the clocks of the sources may be."""
+    return min(max([0, *(beat.lead_ns for beat in beats)]), _LEAD_MAX_NS)
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -149,10 +159,14 @@ class Plan(Struct, frozen=True, kw_only=True):
     def is_fenced(self, instance: str) -> bool:
         return any(fence.instance == instance and fence.until_ns == OPEN for fence in self.fences)
 
-    def joined(self, instance: str, lanes: int) -> Plan:
-        """A newcomer may have taken ticks before it knew of the fleet."""
-        fences = [Fence(instance, self.since_ns)] * (instance not in self.members)
+    def joined(self, instance: str, lanes: int, since_ns: int) -> Plan:
+        """A newcomer may have taken ticks, from its start until it knew of the fleet."""
+        fences = [Fence(instance, max(self.since_ns, since_ns))] * (instance not in self.members)
         return replace(self, members=self.members | {instance: lanes}, fences=[*self.fences, *fences])
+
+    def without(self, instance: str) -> Plan:
+        members = {name: lanes for name, lanes in self.members.items() if name != instance}
+        return replace(self, members=members, drained=[name for name in self.drained if name != instance])
 
     def unfenced(self, instance: str, now_ns: int) -> Plan:
         fences = [
@@ -171,7 +185,7 @@ class Plan(Struct, frozen=True, kw_only=True):
             eras=[replace(era, assignment=era.assignment.renamed(names)) for era in self.eras],
             coming=self.coming and self.coming.renamed(names),
             fences=[*self.fences, fence],
-            holes=[*holes, Hole(taker, safe_ns, self.scope_of(dead), now_ns)],
+            holes=[*holes, Hole(taker, safe_ns, self.scope_of(dead), now_ns, _lead_ns([last] if last else []))],
         )
 
     def advanced(self, beats: Mapping[str, Beat], now_ns: int, max_age_ns: int) -> Plan:
@@ -186,8 +200,9 @@ class Plan(Struct, frozen=True, kw_only=True):
         if all(name in beats and beats[name].version == self.version for name in self.involved):
             if self.is_closing:
                 return replace(self, eras=self.eras[1:], is_closing=False)
-            if self.coming:
-                lead_ns = min(max(0, *(beats[name].lead_ns for name in self.involved)), _LEAD_MAX_NS)
+            # Reads go by the store's plan, so that has to be the same.
+            if self.coming and all(beats[name].written == self.version for name in self.involved):
+                lead_ns = _lead_ns([beats[name] for name in self.involved])
                 from_ns = max(now_ns + lead_ns + _NOTICE_NS, self.eras[-1].from_ns + 1)
                 return replace(self, eras=[*self.eras, Era(from_ns, now_ns, self.coming)], coming=None)
             if self.eras[1:] and now_ns > self.eras[1].from_ns + max_age_ns and all(map(is_sound, self.involved)):

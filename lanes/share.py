@@ -69,14 +69,14 @@ class Share:
                 self._on_doubt(ticks)
         self.applied_ns = {era.from_ns: self.applied_ns.get(era.from_ns, now_ns) for era in plan.eras}
 
-    def select(self, ticks: Ticks, stand_in_ns: int, now_ns: int) -> Bools | None:
+    def select(self, ticks: Ticks, stand_in_ns: int, now_ns: int, *, is_behind: bool) -> Bools | None:
         """Flag our ticks, or give None for all. Those that came without a time have `stand_in_ns`."""
         if self._takes_all or not self.plan:
             return None
         masks = self._masks(ticks["slot"])
         ours: Bools = masks & 1 == 1
         if len(moving := np.flatnonzero((masks != 0) & (masks != (1 << len(self._owners)) - 1))):
-            ours[moving] = self._cut(self.plan, ticks.take(moving), masks[moving], stand_in_ns, now_ns)
+            ours[moving] = self._cut(self.plan, ticks.take(moving), masks[moving], stand_in_ns, now_ns, is_behind)
         return None if ours.all() else ours
 
     def _masks(self, slots: Records) -> Int64s:
@@ -86,7 +86,7 @@ class Share:
             masks |= owners.are(self.name, slots).astype(np.int64) << bit
         return masks
 
-    def _cut(self, plan: Plan, ticks: Ticks, masks: Int64s, stand_in_ns: int, now_ns: int) -> Bools:
+    def _cut(self, plan: Plan, ticks: Ticks, masks: Int64s, stand_in_ns: int, now_ns: int, is_behind: bool) -> Bools:
         heads, times = (
             self._table.slots["head"][ticks["slot"]],
             np.where(ticks["time"] == stand_in_ns, NEVER, ticks["time"]),
@@ -100,7 +100,11 @@ class Share:
             self._on_doubt(ticks.compress(between))
             ours &= ~between
         newest = self._cuts.searchsorted(self._seen[heads], "right")
-        self._conflator.muted[heads] = masks >> newest & 1 == 0
+        # One that is behind has yet to see the ticks that its taker is publishing.
+        taken = np.where(
+            is_behind & (times != NEVER), np.maximum(newest, self._cuts.searchsorted(now_ns - _HOLD_NS)), newest
+        )
+        self._conflator.muted[heads] = (masks >> newest) & (masks >> taken) & 1 == 0
         if len(gained := np.unique(heads[(masks >> newest & 1 == 1) & (masks >> before & 1 == 0)])):
             self._on_leaving(np.flatnonzero(np.isin(self._table.slots["head"][: len(self._table)], gained)))
             self._conflator.hold(gained, now_ns + _HOLD_NS)

@@ -12,11 +12,13 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from lanes.engine import Engine
-from store import access, ledger
+from store import access, clickhouse_table, ledger, moving
+from store.clickhouse import ClickHouse
 from store.errors import OccupiedError, StoreAwayError, StoreRefusedError
 from store.fleet import StoreFleet
-from store.recovery import recover_candles
+from store.recovery import recover
 from store.schema import Connection, lock, migrate
+from store.tick_stores import Linked
 
 # A URL may override each of these.
 _DEFAULTS = {
@@ -48,19 +50,22 @@ def connection_options(url: str) -> dict[str, Any]:
 class Database:
     """Shared by every thread. The first session to connect takes over from the instance's last run."""
 
-    def __init__(self, url: str, who: ledger.Identity, engine: Engine, *, only_alone: bool = False) -> None:
+    def __init__(
+        self, url: str, who: ledger.Identity, engine: Engine, *, ticks_url: str | None = None, only_alone: bool = False
+    ) -> None:
         """With `only_alone`, it takes over from nobody who is still connected, and ignores a fleet's plan."""
         self.fleet = None if only_alone else StoreFleet(engine)
         engine.share.name, table = who.instance, engine.table
         self._only_alone = only_alone
         self.options = connection_options(url)
+        self.ticks_address = clickhouse_table.parse(ticks_url) if ticks_url else None
         self.who = who
         self.start: ledger.Start | None = None
         self.sessions: list[Session] = []
         self._table = table
         self._starting = threading.Lock()
 
-    def prepare(self, connection: Connection, progress: Callable[[], None]) -> None:
+    def prepare(self, connection: Linked, progress: Callable[[], None]) -> None:
         with self._starting:
             progress()
             migrate(connection)
@@ -71,18 +76,25 @@ class Database:
                     lock(connection)
                     if self._only_alone and (others := ledger.others(connection, self.who)):
                         raise OccupiedError(others)
+                    other = connection.clickhouse
+                    moving.check(
+                        connection, other.client if other else None, is_alone=not ledger.others(connection, self.who)
+                    )
                     started = ledger.start(connection, self.who, self._table.lanes)
                 access.save_owners(connection, self._table.policy.owners)
                 if self.fleet:
                     self.fleet.start(connection, progress)
                 else:
-                    recover_candles(connection, None, bool, self._table, progress, ends=True)
+                    with connection.transaction():
+                        recover(connection, None, bool, self._table, progress, ends=True)
                 self.start = started
         ledger.check_fence(connection, self.who, self.start)
 
     def drop(self, session: Session) -> None:
         session.close()
         self.sessions.remove(session)
+        if session.clickhouse:
+            session.clickhouse.client.close()
 
     def cut_silent(self) -> None:
         for session in self.sessions[:]:
@@ -97,6 +109,10 @@ class Session:
         self._database = database
         self._role = role
         self._time_limit_s = time_limit_s
+        self.clickhouse: ClickHouse | None = None
+        if database.ticks_address:
+            client = clickhouse_table.Client(database.ticks_address, time_limit_s)
+            self.clickhouse = ClickHouse(client, lambda: Session(database, "ahead"))
         self._connection: Connection | None = None
         self._socket: socket.socket | None = None
         self._lock = threading.Lock()
@@ -149,7 +165,8 @@ class Session:
     def _connect(self) -> Connection:
         options = dict(self._database.options)
         options["application_name"] = self._database.who.application(self._role)
-        connection = psycopg.connect(autocommit=True, prepare_threshold=None, **options)
+        connection = Linked.connect(autocommit=True, prepare_threshold=None, **options)
+        connection.clickhouse = self.clickhouse
         with self._lock:
             self._connection, self._socket = connection, socket.socket(fileno=os.dup(connection.fileno()))
         self.expect_reply()

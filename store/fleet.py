@@ -20,7 +20,7 @@ from lanes.owners import Owners
 from lanes.plans import Assignment, Plan
 from lanes.tick import NEVER
 from store import ledger
-from store.recovery import recover_candles
+from store.recovery import recover
 from store.schema import Connection, hold, scalar
 
 CHANNEL = "ticklane_fleet"
@@ -115,6 +115,9 @@ class StoreFleet:
         # The flip at which each slot last changed hands, to or from us.
         self.changed = np.zeros(engine.table.capacity, np.int64)
         self._engine, self._lock = engine, threading.Lock()
+        # Clear while it is not known whether other instances have what this one has taken.
+        self.is_decided = threading.Event()
+        self.is_decided.set()
         # The plan that the broker gave, and the store that it is for.
         self.heard: tuple[str, Plan] | None = None
 
@@ -131,7 +134,7 @@ class StoreFleet:
             hold(connection)
             self._follow(connection)
             name, table = self._engine.share.name, self._engine.table
-            recover_candles(connection, [name], lambda series: self.owner(series) == name, table, progress, ends=True)
+            recover(connection, [name], lambda series: self.owner(series) == name, table, progress, ends=True)
         self.identity = scalar(connection, "select identity from ticklane_private.fleet")
 
     def tell(self, connection: Connection, progress: Callable[[], None]) -> None:
@@ -155,10 +158,7 @@ class StoreFleet:
         if not old or was != now:
             _end_reign(connection, flip, was if old else None)
             flip += 1
-            losers = list(was.instances if old else plan.members)
-            recover_candles(
-                connection, losers, lambda one: was.owner(one) != now.owner(one), self._engine.table, progress
-            )
+            recover(connection, None, lambda one: was.owner(one) != now.owner(one), self._engine.table, progress)
             query = "update ticklane_private.letters set owner = %s where owner <> all(%s)"
             connection.execute(query, [now.catch_all, list(now.instances)])
         if not old or (was, old.eras[0].assignment) != (now, plan.eras[0].assignment):

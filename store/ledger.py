@@ -183,9 +183,11 @@ def commit_batch(
     connection.execute(_COMMIT.format(*unsaved, who.instance, lane, number) if unsaved else "commit")
 
 
-def positions_between(connection: Connection, source: str, first: int, last: int) -> list[int]:
-    query = "select position from ticklane_private.batches where input = %s and position between %s and %s"
-    return [position for (position,) in connection.execute(query, [source, first, last])]
+def positions_between(connection: Connection, instance: str | None, source: str, first: int, last: int) -> list[int]:
+    """With no `instance`, it also finds what a daemon has stored under an earlier name."""
+    query = """select position from ticklane_private.batches
+        where coalesce(instance = %s, true) and input = %s and position between %s and %s"""
+    return [position for (position,) in connection.execute(query, [instance, source, first, last])]
 
 
 def prune(connection: Connection, instance: str, oldest_spilled: int) -> None:

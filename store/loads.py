@@ -1,5 +1,6 @@
 """The tables of files, their loads, and the gaps that they have filled."""
 
+import itertools
 import time
 
 import msgspec
@@ -14,6 +15,7 @@ from lanes.newest import TRADE
 from lanes.notes import Fill
 from store.arrays import array
 from store.schema import Connection, scalar
+from store.tick_stores import or_clickhouse
 
 # The reason of a gap that lasts from when a span is cleared until its new ticks are stored.
 REPLACING = "replacing"
@@ -121,33 +123,42 @@ def entries(connection: Connection, source: str | None, most: int | None = None)
     return [Entry(**dict(zip(_ENTRY, row, strict=True))) for row in rows]
 
 
+@or_clickhouse
+def has_arrivals(connection: Connection, spans: list[Span], arrivals: tuple[int, int]) -> list[bool]:
+    """Tell for each span whether its series has a tick in it that arrived between two stamps."""
+    query = """select exists (select from ticklane_private.ticks t where t.series = n.series
+            and t.arrival between %s and %s
+            and t.time between ticklane_private.to_time(n.first_ns) and ticklane_private.to_time(n.last_ns) offset 0)
+        from unnest(%s, %s, %s) with ordinality as n (series, first_ns, last_ns, place) order by place"""
+    return [found for (found,) in connection.execute(query, [*arrivals, *_columns(spans)])]
+
+
+def _columns(spans: list[Span]) -> list[object]:
+    rows = [(series_id(span.name.series), span.first_ns, span.last_ns) for span in spans]
+    return list(map(array, np.array(rows, np.int64).reshape(-1, 3).T))
+
+
 def fill(connection: Connection, load: Load, spans: list[Span]) -> None:
     """Close the gaps within spans, where the load has stored a tick. A kind that a series lacks is closed too."""
-    connection.execute(
-        f"""insert into ticklane_private.fills
-        select n.series, g.id, k.kind, greatest(g.from_ns, n.first_ns), least(g.to_ns, n.last_ns + 1)
-        from unnest(%(series)s, %(kinds)s::text[], %(firsts)s, %(lasts)s) as n (series, kind, first_ns, last_ns)
+    rows = connection.execute(
+        f"""select n.series, g.id, k.kind, greatest(g.from_ns, n.first_ns), least(g.to_ns, n.last_ns + 1),
+            g.reason, n.place, g.from_ns, g.to_ns
+        from unnest(%s, %s, %s, %s::text[]) with ordinality as n (series, first_ns, last_ns, kind, place)
         join ticklane_private.series s on s.id = n.series
         join ticklane_private.gaps g on g.from_ns <= n.last_ns and g.to_ns > n.first_ns and g.from_ns < g.to_ns
             and coalesce(g.source = s.source, true) and coalesce(g.symbol = s.symbol, true)
-        join unnest(%(all)s::text[], array[{1 << TRADE}, {QUOTED}]) as k (kind, parts)
+        join unnest(%s::text[], array[{1 << TRADE}, {QUOTED}]) as k (kind, parts)
             on k.kind = n.kind or g.reason = '{REPLACING}'
-            or not exists (select from ticklane_private.points p where p.series = n.series and p.parts & k.parts > 0)
-        where g.reason = '{REPLACING}' or %(is_whole)s and exists (
-            select from ticklane_private.ticks t where t.series = n.series
-                and t.arrival between %(arrival)s and %(last)s
-                and t.time between ticklane_private.to_time(g.from_ns) and ticklane_private.to_time(g.to_ns) offset 0)
-        on conflict do nothing""",
-        {
-            "series": array([series_id(span.name.series) for span in spans]),
-            "kinds": [span.kind for span in spans],
-            "firsts": array([span.first_ns for span in spans]),
-            "lasts": array([span.last_ns for span in spans]),
-            "all": list(TICK_KINDS),
-            "is_whole": not load.rejected,
-            "arrival": load.arrival,
-            "last": load.arrival + load.rows,
-        },
+            or not exists (select from ticklane_private.points p
+                where p.series = n.series and p.parts & k.parts > 0)""",
+        [*_columns(spans), [span.kind for span in spans], list(TICK_KINDS)],
+    ).fetchall()
+    unsure = [row for row in rows if row[5] != REPLACING and not load.rejected]
+    holes = [structs.replace(spans[place - 1], first_ns=from_ns, last_ns=to_ns) for *_, place, from_ns, to_ns in unsure]
+    filled = itertools.compress(unsure, has_arrivals(connection, holes, (load.arrival, load.arrival + load.rows)))
+    connection.cursor().executemany(
+        "insert into ticklane_private.fills values (%s, %s, %s, %s, %s) on conflict do nothing",
+        [row[:5] for row in (*filled, *(row for row in rows if row[5] == REPLACING))],
     )
 
 
@@ -156,11 +167,7 @@ def unfill(connection: Connection, spans: list[Span]) -> None:
     connection.execute(
         """delete from ticklane_private.fills f using unnest(%s, %s, %s) as n (series, first_ns, last_ns)
         where f.series = n.series and f.from_ns >= n.first_ns and f.to_ns <= n.last_ns + 1""",
-        [
-            array([series_id(span.name.series) for span in spans]),
-            array([span.first_ns for span in spans]),
-            array([span.last_ns for span in spans]),
-        ],
+        _columns(spans),
     )
 
 

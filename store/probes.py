@@ -11,6 +11,7 @@ from lanes.units import MINUTE
 from store import minutes, ticks
 from store.arrays import array
 from store.schema import Connection, timestamp
+from store.tick_stores import or_clickhouse
 
 _PROBES = """unnest(%(slots)s, %(series)s, %(points)s::text[], %(firsts)s, %(lasts)s, %(mosts)s, %(lows)s, %(highs)s)
     as n (slot, series, point, first_ns, last_ns, most, seq_min, seq_max)"""
@@ -19,23 +20,24 @@ _OTHERS = """not exists (select from ticklane_private.loads l
 
 
 def _parameters(probes: dict[int, Probe], own: list[int]) -> dict[str, object]:
-    spans = [probe.span for probe in probes.values()]
+    spans = [one.span for one in probes.values()]
     return {
         "slots": array(list(probes)),
         "series": array([series_id(span.name.series) for span in spans]),
         "points": [span.name.point or "" for span in spans],
         "firsts": array([span.first_ns for span in spans]),
         "lasts": array([span.last_ns for span in spans]),
-        "mosts": array([abs(probe.most) for probe in probes.values()]),
-        "lows": array([probe.seq_min for probe in probes.values()]),
-        "highs": array([probe.seq_max for probe in probes.values()]),
+        "mosts": array([abs(one.most) for one in probes.values()]),
+        "lows": array([one.seq_min for one in probes.values()]),
+        "highs": array([one.seq_max for one in probes.values()]),
         "from": timestamp(min(span.first_ns for span in spans)),
         "to": timestamp(max(span.last_ns for span in spans)),
         "own": own,
     }
 
 
-def _ticks(connection: Connection, probes: dict[int, Probe], kind: str, own: list[int], *, backwards: bool) -> Ticks:
+@or_clickhouse
+def probe(connection: Connection, probes: dict[int, Probe], kind: str, own: list[int], *, backwards: bool) -> Ticks:
     rows = f"""select n.slot, t.* from {_PROBES} cross join lateral (
         select * from ticklane_private.ticks t
         where t.series = n.series and coalesce(t.point, '') = n.point and {ticks.KINDS[kind]}
@@ -57,7 +59,7 @@ def _tickless(connection: Connection, policy: Policy, probes: dict[int, Probe], 
                 and {name}_close_ns >= n.first_ns and {name}_open_ns <= n.last_ns
                 and {_OTHERS.format(f"{name}_open_arrival")}
             order by start_ns limit n.most) m"""
-    tickless = [slot for slot, probe in probes.items() if policy.class_of(probe.span.name.series).store != "ticks"]
+    tickless = [slot for slot, one in probes.items() if policy.class_of(one.span.name.series).store != "ticks"]
     columns = (f"{name}_open_ns", f"{name}_close_ns")
     candles = minutes.fetch(connection, rows, _parameters(probes, own) | {"tickless": tickless}, columns)
     times = candles["integers"][:, kind * ORDERS_EACH :][:, :ORDERS_EACH]
@@ -73,7 +75,7 @@ def find_stored(connection: Connection, policy: Policy, probes: list[Probe], own
         for backwards in (False, True):
             some = {at: one for at, one in enumerate(probes) if one.span.kind == kind and (one.most < 0) == backwards}
             if some:
-                found.append(_ticks(connection, some, kind, own, backwards=backwards))
+                found.append(probe(connection, some, kind, own, backwards=backwards))
             if some and not backwards:
                 found.append(_tickless(connection, policy, some, number, own))
     return join(found)

@@ -1,4 +1,4 @@
-"""Folds in the ticks that a run stored but whose candles it never saved."""
+"""Finishes what a writer has left: it undoes unconfirmed inserts, and folds in ticks whose candles were not saved."""
 
 import itertools
 import logging
@@ -14,6 +14,7 @@ from lanes.table import Name, SeriesTable
 from lanes.tick import in_order
 from store import minutes, ticks
 from store.candler import Candler
+from store.inserts import undo_unconfirmed
 from store.schema import Connection
 
 log = logging.getLogger("ticklane")
@@ -22,7 +23,7 @@ _SERIES_AT_ONCE = 500
 _SLOTS_MAX = 1_000_000
 
 
-def recover_candles(
+def recover(
     connection: Connection, instances: list[str] | None, is_chosen: Callable[[str], bool], live: SeriesTable,
     progress: Callable[[], None], *, ends: bool = False,
 ) -> None:  # fmt: skip
@@ -30,6 +31,8 @@ def recover_candles(
 
     No `instances` means all. With `ends`, their runs are over, and nothing is left to do for them afterwards.
     """
+    if other := getattr(connection, "clickhouse", None):
+        undo_unconfirmed(connection, other.client, instances)
     last_rows = """select distinct on (instance, lane) instance, lane, number, unsaved_from_ns, unsaved_to_ns
         from ticklane_private.batches where coalesce(instance = any(%s::text[]), true) and ticks is not null
         order by instance, lane, number desc"""

@@ -15,7 +15,7 @@ from store import ledger, notes, rejects
 from store.arrays import array
 from store.database import Database, Session
 from store.errors import StoreAwayError
-from store.schema import Connection, day_start, drop_day, is_partitioned, may_compress, scalar, stored_days
+from store.schema import Connection, day_start, drop_day, drop_series, is_partitioned, may_compress, scalar, stored_days
 
 log = logging.getLogger("ticklane")
 
@@ -96,10 +96,7 @@ class Retention:
             if len(expired) == len(members):
                 drop_day(connection, day)
             elif identities := [identity for name in expired for identity in members[name]]:
-                connection.execute(
-                    "delete from ticklane_private.ticks where series = any(%s::int8[]) and time >= %s and time < %s",
-                    [array(identities), day_start(day), day_start(day + 1)],
-                )
+                drop_series(connection, identities, day)
 
 
 def _compress(connection: Connection, before_day: int) -> None:

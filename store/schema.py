@@ -11,6 +11,7 @@ from psycopg import sql
 
 from store import views
 from store.errors import StoreRefusedError
+from store.tick_stores import or_clickhouse
 
 log = logging.getLogger("ticklane")
 
@@ -122,6 +123,7 @@ def add_partitions(connection: Connection, days: Iterable[int]) -> None:
             connection.execute(sql.SQL(statements).format(name, day_start(day), day_start(day + 1)))
 
 
+@or_clickhouse
 def stored_days(connection: Connection) -> list[int]:
     """List the days since 1970 that have a chunk or a partition."""
     if is_partitioned(connection):
@@ -142,9 +144,16 @@ def chunk_of(connection: Connection, day: int) -> str | None:
     return name
 
 
+@or_clickhouse
 def drop_day(connection: Connection, day: int) -> None:
     if is_partitioned(connection):
         connection.execute(sql.SQL("drop table {}").format(sql.Identifier("ticklane_private", _partition(day))))
     else:
         query = "select drop_chunks('ticklane_private.ticks', older_than => %s, newer_than => %s)"
         connection.execute(query, [day_start(day + 1), day_start(day)])
+
+
+@or_clickhouse
+def drop_series(connection: Connection, identities: list[int], day: int) -> None:
+    query = "delete from ticklane_private.ticks where series = any(%b::int8[]) and time >= %s and time < %s"
+    connection.execute(query, [identities, day_start(day), day_start(day + 1)])

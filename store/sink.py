@@ -36,6 +36,9 @@ class Outcome(NamedTuple):
 class Sink(Protocol):
     """Each method may raise StoreAwayError, after which `open` comes next."""
 
+    # How long to wait after a batch, unless a large one is ready.
+    pause_s: float
+
     def open(self) -> bool:
         """Connect, and tell whether a batch that was staged has been committed. If not, it never will be."""
 

@@ -15,6 +15,7 @@ from lanes.tick import BUY, LATEST, NEVER, NO_SIDE, SELL, VALUES, Ticks, blank_t
 from lanes.units import DAY
 from store.arrays import aggregates, array, unpack, unpack_times
 from store.schema import Connection, scalar, timestamp
+from store.tick_stores import or_clickhouse
 
 _COLUMNS = ("time", "nanos", "arrival", "seq", "buy", *VALUES)
 _OWN = ", ".join(f"t.{column}" for column in _COLUMNS)
@@ -58,6 +59,7 @@ def names(table: SeriesTable, slots: Any) -> list[Any]:
 NAMED = "unnest(%s, %s, %s::text[]) as n (slot, series, point)"
 
 
+@or_clickhouse
 def page(connection: Connection, table: SeriesTable, query: Query, most: int) -> Ticks:
     """Give the first `most` ticks of a query in order, and any more that tie with the last in time."""
     points = {table.names[slot].point or "": slot for slot in query.slots}
@@ -113,6 +115,7 @@ _STRIPPED = {
 }
 
 
+@or_clickhouse
 def remove(connection: Connection, table: SeriesTable, removal: Removal) -> Removed:
     points = {table.names[slot].point or "": slot for slot in removal.slots.tolist()}
     chosen = f"""t.series = %s and coalesce(t.point, '') = any(%s) and {KINDS[removal.kind]}
@@ -141,6 +144,7 @@ def remove(connection: Connection, table: SeriesTable, removal: Removal) -> Remo
     return Removed(sum(row[1] for row in rows), np.unique([points[row[0]] for row in rows]).astype(np.int64), span)
 
 
+@or_clickhouse
 def between(connection: Connection, table: SeriesTable, slots: Int64s, from_ns: int, to_ns: int) -> Ticks:
     """Give the ticks of many slots, in whole microseconds and in no order."""
     rows = f"""select n.slot, t.* from {NAMED} join (
@@ -151,6 +155,7 @@ def between(connection: Connection, table: SeriesTable, slots: Int64s, from_ns: 
     return fetch(connection, rows, [*names(table, slots), identities, timestamp(from_ns), timestamp(to_ns)])
 
 
+@or_clickhouse
 def newest(connection: Connection, table: SeriesTable, slots: Int64s, parts: Int64s, from_ns: int, at_ns: int) -> Ticks:
     """Give, in order, ticks that hold the newest of each of these parts of each slot, up to a time."""
     found = [blank_ticks(0)]

@@ -1,4 +1,4 @@
-"""One lane's transactions on TimescaleDB, or on plain PostgreSQL."""
+"""One lane's transactions, on TimescaleDB or plain PostgreSQL, with the ticks there or in ClickHouse."""
 
 import contextlib
 import logging
@@ -18,7 +18,7 @@ from lanes.lane import Batch
 from lanes.loading import Load, Revisions
 from lanes.notes import Gap
 from lanes.share import void
-from lanes.table import STORE_CANDLES
+from lanes.table import STORE_CANDLES, TableFullError
 from lanes.tick import LATEST, NEVER, Reject, Ticks, plain_fields
 from lanes.units import DAY
 from store import catalogue, fleet, imported, leases, ledger, letters, loads, notes, twins
@@ -26,6 +26,7 @@ from store.candler import Candler
 from store.copy import Encoder
 from store.database import Database, Session
 from store.errors import StoreAwayError
+from store.inserts import Inserter
 from store.levels import Roller
 from store.rejects import revise, save_rejects
 from store.schema import TICKS, Connection, add_partitions, chunk_of, is_partitioned, may_compress
@@ -37,6 +38,9 @@ log = logging.getLogger("ticklane")
 # The spans of this many batches are remembered, in case a failover undoes them.
 _SPANS = 1 << 16
 _MANY_ROWS = 20_000
+# Each insert makes a part in ClickHouse, which has to merge them.
+_INSERT_PAUSE_S = 0.15
+_DECISION_S = 10
 # Errors about a row: bad data, a broken constraint, or a trigger's exception.
 _ROW_ERRORS = (psycopg.DataError, psycopg.IntegrityError, psycopg.errors.RaiseException)
 
@@ -68,6 +72,9 @@ class TimescaleSink:
         self._roller = Roller(engine.table, lane)
         self._unsaved: tuple[int, int] | None = None
         self._plan: fleet.Written | None = None
+        other = self.session.clickhouse
+        self._inserter = Inserter(engine.table, other, database.who.instance) if other else None
+        self.pause_s = _INSERT_PAUSE_S if other else 0
 
     @property
     def has_unsaved(self) -> bool:
@@ -79,18 +86,21 @@ class TimescaleSink:
             self._floor_ns = max(self._floor_ns, self._database.start.newest_ns)
             self._chunks, self._may_compress = {}, may_compress(connection)
             self._candler.floor_ns = self._floor_ns
-            self._partitions = set() if is_partitioned(connection) else None
+            self._partitions = set() if not self._inserter and is_partitioned(connection) else None
             number = self._number or self._database.start.numbers[self._lane]
             settled = ledger.settle(connection, self._database.who, self._lane, number)
-        self._candler.commit() if settled.committed else self._candler.discard()
+        self._on_commit() if settled.committed else self._candler.discard()
         if settled.survived < number:
             self._record_undone(settled.survived + 1, number)
         self._number = settled.number
+        if self._database.fleet:
+            self._database.fleet.is_decided.wait(_DECISION_S)
         return settled.committed
 
     def resume(self, batch: Batch) -> int:
         with self.session.use() as connection:
-            committed = ledger.positions_between(connection, batch.input, int(batch.positions[0]), batch.end)
+            name = self._database.who.instance if self._database.fleet and self._database.fleet.written else None
+            committed = ledger.positions_between(connection, name, batch.input, int(batch.positions[0]), batch.end)
         return int(np.flatnonzero(np.isin(batch.positions, committed)).max(initial=-1)) + 1
 
     def stage(self, batch: Batch, *, foreign: bool) -> Outcome:
@@ -113,7 +123,12 @@ class TimescaleSink:
             ledger.commit_batch(connection, self._database.who, self._lane, self._number + 1, self._unsaved)
         self._number += 1
         self._catalogued[self._new_heads] = True
+        self._on_commit()
+
+    def _on_commit(self) -> None:
         self._candler.commit()
+        if self._inserter:
+            self._inserter.committed()
 
     def roll(self) -> bool:
         with self.session.use() as connection:
@@ -123,12 +138,16 @@ class TimescaleSink:
 
     def mail(self) -> Batch | None:
         with self.session.use() as connection:
-            return letters.read(connection, self._table, self._database.who.instance, self._lane)
+            try:
+                return letters.read(connection, self._table, self._database.who.instance, self._lane)
+            except TableFullError as error:
+                log.error("Ticks from another instance have to wait: %s", error)
+                return None
 
     def stage_removal(self, removal: Removal) -> Removed:
         with self._errand("delete") as connection:
             self._check_ours(connection, removal.slots)
-            if (removed := remove(connection, self._table, removal)).count:
+            if len((removed := remove(connection, self._table, removal)).slots):
                 self._candler.stage_removal(connection, removed.slots, removed.span, time.time_ns())
         return removed
 
@@ -217,8 +236,12 @@ class TimescaleSink:
             # These ticks are read again, here or by another instance.
             connection.execute("rollback")
             self._begin_errand(connection, "fenced")
+            if self._inserter:
+                self._inserter.write(connection, ticks[:0])
             return Outcome(np.zeros(len(ticks), np.bool_), [])
         new, sent = np.ones(len(ticks), np.bool_), np.zeros(len(ticks), np.bool_)
+        if self._inserter:
+            self._inserter.begin()
         if self._plan and len(ticks):
             new, sent = self._hand_on(connection, self._plan, batch)
         if (
@@ -231,7 +254,9 @@ class TimescaleSink:
             catalogue.save(connection, self._table, self._new_heads)
         refused: dict[int, str] = {}
         rows = new & (self._table.slots["stores"][ticks["slot"]] != STORE_CANDLES)
-        if self._suspects_rows:
+        if self._inserter:
+            self._inserter.write(connection, ticks if rows.all() else ticks.compress(rows))
+        elif self._suspects_rows:
             self._isolate(connection, ticks, np.flatnonzero(rows), refused)
         elif rows.any():
             self._copy(connection, ticks if rows.all() else ticks.compress(rows))
@@ -253,7 +278,7 @@ class TimescaleSink:
 
         An older day is only worth the look-up for many rows, and only safe where nothing can compress it meanwhile.
         """
-        if self._partitions is not None or not span or (day := span[0] // DAY) != span[1] // DAY:
+        if self._inserter or self._partitions is not None or not span or (day := span[0] // DAY) != span[1] // DAY:
             return None
         if day != time.time_ns() // DAY and (count < _MANY_ROWS or self._may_compress):
             return None

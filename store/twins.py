@@ -8,6 +8,7 @@ from lanes.units import DAY, MS
 from store import ticks
 from store.arrays import array
 from store.schema import Connection, day_start
+from store.tick_stores import or_clickhouse
 
 # Suspects of one series that lie this close together share one range scan.
 _RUN_GAP_MS = 1_000
@@ -37,6 +38,7 @@ def _fetch_day(connection: Connection, table: SeriesTable, suspects: Ticks, day:
     return ticks.fetch(connection, _ROWS, [*map(array, runs), day_start(day), day_start(day + 1), *named])
 
 
+@or_clickhouse
 def fetch_near(connection: Connection, table: SeriesTable, suspects: Ticks) -> Ticks:
     """Give the stored ticks around some suspects. Each query reads one chunk."""
     days = suspects["time"] // DAY

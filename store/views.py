@@ -50,7 +50,7 @@ STATUS = """(select status from ticklane_private.statuses u where (u.source, u.s
 RATE = "case when s.updated > now() - interval '3 minutes' then s.rate else 0 end"
 
 
-def _definitions(*, confined: bool) -> dict[str, str]:
+def _definitions(*, confined: bool, in_clickhouse: bool) -> dict[str, str]:
     series, is_free = (seen_by(_LOGIN), f"(select {_LOGIN} is null)") if confined else (_SERIES, "true")
     owned = f"source in (select source from ticklane_private.owners where party = (select {_LOGIN}))"
 
@@ -71,7 +71,8 @@ def _definitions(*, confined: bool) -> dict[str, str]:
     return {
         "ticks": f"""select t.time, ticklane_private.to_ns(t.time, t.nanos) as time_ns, s.source, s.symbol, t.point,
                 {shown(values, "t.series")}
-            from ticklane_private.ticks t {"" if confined else "left"} join {series} s on s.id = t.series""",
+            from ticklane_private.ticks t {"" if confined else "left"} join {series} s on s.id = t.series
+            {"where ticklane_private.elsewhere()" * in_clickhouse}""",
         "series": f"""select source || ':' || symbol as series, source, symbol, class, subject,
                 {shown(f"{seen}; s.description; s.tick_size; {status}; {owner}; {RATE} as rate; s.metadata")}
             from {series} s""",
@@ -132,5 +133,6 @@ def _definitions(*, confined: bool) -> dict[str, str]:
 
 def define(connection: psycopg.Connection[Any]) -> None:
     confined = bool(connection.execute("select from ticklane_private.logins limit 1").rowcount)
-    for name, query in _definitions(confined=confined).items():
+    [(in_clickhouse,)] = connection.execute("select in_clickhouse from ticklane_private.fleet")
+    for name, query in _definitions(confined=confined, in_clickhouse=in_clickhouse).items():
         connection.execute(f"create or replace view ticklane.{name} with (security_barrier = {confined}) as {query}")

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -98,10 +99,13 @@ class Writer:
         while not stop.is_set():
             self._lane.has_work.clear()
             try:
+                fed_ns = self._fed_ns
                 if not self.step() and not stop.is_set():
                     self._rest()
                 elif self._began_ns - self._engine.read_ns < _READERS_NS and self._lane.tally.pending < _FEW_TICKS:
-                    stop.wait(_YIELD_S)
+                    stop.wait(max(_YIELD_S, self._sink.pause_s))
+                elif self._sink.pause_s and self._fed_ns != fed_ns:
+                    self._pause(stop)
             except StoreAwayError as error:
                 if not stop.is_set():
                     log.warning("Lane %d is waiting for the store: %s", self._lane.number, error)
@@ -117,6 +121,12 @@ class Writer:
     @property
     def is_done(self) -> bool:
         return not self._lane.tally.pending and not self._sink.has_unsaved
+
+    def _pause(self, stop: threading.Event) -> None:
+        deadline = time.monotonic() + self._sink.pause_s
+        while self._lane.tally.pending < BATCH_ROWS_MAX // 2 and time.monotonic() < deadline and not self._errands:
+            if self._lane.loads.waiting or stop.wait(_IDLE_S):
+                return
 
     def _rest(self) -> None:
         if not self._sink.has_unsaved:

@@ -29,6 +29,20 @@ def store(postgres):
     rig.sql(postgres.url, f"drop database {url.rpartition('/')[2]} with (force)")
 
 
+@pytest.fixture(scope="session")
+def clickhouse(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        yield rig.start_clickhouse(tmp_path_factory.mktemp("clickhouse"), stack)
+
+
+@pytest.fixture(params=["timescale", "clickhouse"])
+def each_tick_store(request, store):
+    """Runs a test twice. Whatever it starts on `store` then keeps its ticks there, or in ClickHouse."""
+    if request.param == "clickhouse":
+        rig.keep_ticks_in(request.getfixturevalue("clickhouse"), store)
+    return request.param
+
+
 @pytest.fixture
 def stack():
     with contextlib.ExitStack() as stack:

@@ -114,7 +114,7 @@ def account(feed, daemons, store):
     feed.stop()
     durable = sum(source.startswith("d") for source, _, _ in feed.sent)
     with contextlib.suppress(AssertionError):
-        wait_for(lambda: sql(store, "select count(*) from ticklane.ticks where source ~ '^d'")[0][0] >= durable)
+        wait_for(lambda: sql(store, "select count(*) from ticklane.ticks where left(source, 1) = 'd'")[0][0] >= durable)
     wait_for(
         lambda: not any(one.counts()["pending"] for one in daemons) and not sql(store, "table ticklane_private.letters")
     )
@@ -140,9 +140,9 @@ def account(feed, daemons, store):
     with contextlib.suppress(AssertionError):
         wait_for(lambda: not outside_gaps(), 5)
     assert not sorted(outside_gaps())[:20], "silently missing"
-    made = """select source, symbol, date_trunc('minute', time), count(*), sum(size), min(price), max(price)
+    made = """select source, symbol, time_ns - time_ns % 60000000000, count(*), sum(size), min(price), max(price)
         from ticklane.ticks group by 1, 2, 3"""
-    kept = "select source, symbol, time, count, volume, low, high from ticklane.candles"
+    kept = "select source, symbol, time_ns, count, volume, low, high from ticklane.candles"
     with contextlib.suppress(AssertionError):
         wait_for(lambda: set(sql(store, made)) == set(sql(store, kept)), 15)
     assert not set(sql(store, made)) ^ set(sql(store, kept)), "wrong candles"

@@ -57,7 +57,7 @@ class Proxy:
     def _pump(self, source, sink, from_client, state):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
-                if from_client and b"from stdin" in data:
+                if from_client and (b"from stdin" in data or b"ticklane_private.inserts where batch" in data):
                     state["copied"] = True
                 if from_client and data.endswith(b"commit\0") and state.pop("copied", False):
                     state["fault"], self.commit_fault = self.commit_fault, None

@@ -17,6 +17,7 @@ from pathlib import Path
 import orjson
 import psycopg
 
+from store import clickhouse_table
 from ticklane import settings
 from ticklane.servers import Nats, Postgres, free_port
 
@@ -24,6 +25,7 @@ ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT.parent / "shared/samples"
 CACHE = settings.load().cache_folder
 TICKLANE = str(Path(sys.executable).with_name("ticklane"))
+TICKS_STORES = {}
 ENVIRONMENT = {k: v for k, v in os.environ.items() if not k.startswith("TICKLANE_") or k == "TICKLANE_CACHE"}
 
 
@@ -65,7 +67,29 @@ def kill(server):
     server.process.wait()
 
 
+def start_clickhouse(folder, stack):
+    command = [sys.executable, "-m", "tests.clickhouse", folder, str(port := free_port())]
+    stack.callback(stack.enter_context(subprocess.Popen(command, cwd=ROOT)).kill)
+    wait_for(lambda: socket.create_connection(("127.0.0.1", port)).close() or True)
+    return f"clickhouse://127.0.0.1:{port}"
+
+
+def keep_ticks_in(clickhouse, url):
+    TICKS_STORES[name] = f"{clickhouse}/{(name := url.rpartition('/')[2])}"
+    return url
+
+
+def ticks_store(url):
+    """Give the ClickHouse database that a test keeps this database's ticks in, if any."""
+    return TICKS_STORES.get((url or "").rpartition("/")[2])
+
+
 def sql(url, query, parameters=None):
+    """A query of the view of ticks goes to the store that has them."""
+    if ticks_store(url) and "ticklane.ticks" in query:
+        address = clickhouse_table.parse(ticks_store(url))
+        client, query = clickhouse_table.Client(address), query.replace("ticklane.ticks", f"{address.database}.ticks")
+        return list(zip(*(column.to_pylist() for column in client.query(query, parameters).columns), strict=True))
     with psycopg.connect(url, autocommit=True) as connection:
         cursor = connection.execute(query, parameters)
         return cursor.fetchall() if cursor.description is not None else None
@@ -143,7 +167,8 @@ class Daemon:
         self.address = f"127.0.0.1:{free_port()}"
         self.process = None
         self._program = program
-        chosen = {"nats": nats, "store": store, "http": self.address, "data": self.data} | options
+        chosen = {"nats": nats, "store": store, "http": self.address, "data": self.data}
+        chosen |= {"ticks-store": ticks_store(store)} | options
         self.options = [f"--{key}={value}" for key, value in chosen.items() if value]
         self.configure(config)
 

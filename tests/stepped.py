@@ -25,6 +25,7 @@ from store.spiller import Spiller
 from store.ticks import Removal
 from store.timescale import TimescaleSink
 from store.writer import Writer
+from tests.rig import ticks_store
 from tests.support import NOW, Reader, make_engine
 
 _CLOSES = itertools.count()
@@ -34,7 +35,9 @@ class Stepped:
     def __init__(self, url, folder, config="", **sizes):
         self.url, self.engine = url, make_engine(config, ring_ticks=100_000, **sizes)
         engine, [lane] = self.engine, self.engine.lanes
-        self.database = database = Database(url, ledger.Identity("main", time.time_ns()), engine)
+        self.database = database = Database(
+            url, ledger.Identity("main", time.time_ns()), engine, ticks_url=ticks_store(url)
+        )
         self.reader, spill = Reader(engine), Spill(folder, engine, limit_bytes=10**9)
         self.sink = TimescaleSink(database, engine, 0, spilled_ns=0)
         self.writer = Writer(engine, lane, self.sink, spill, time.time_ns)

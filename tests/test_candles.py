@@ -15,7 +15,10 @@ from hypothesis import strategies as st
 from lanes.units import DAY, HOUR, MINUTE, MS, SECOND
 from store import refold
 from tests import rig
+from tests.rig import ticks_store
 from tests.stepped import Stepped
+
+pytestmark = pytest.mark.usefixtures("each_tick_store")
 
 COLUMNS = ("time", "open", "high", "low", "close", "volume", "count")
 
@@ -95,7 +98,7 @@ def test_candles_follow_the_rules_through_any_order_crash_backlog_and_deletion(s
     monkeypatch.setattr(refold, "_FIRST_PAGE", 2)
     symbols = map(str, itertools.count())
 
-    @settings(max_examples=80)
+    @settings(max_examples=15 if ticks_store(store) else 80)
     @given(histories())
     def check(history):
         steps, in_order = history

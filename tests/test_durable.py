@@ -53,6 +53,7 @@ def test_durable_ticks_wait_for_the_store_and_go_live_only_after_it(daemon, brok
     assert running.sql("select body from ticklane.rejects") == [(b"garbage",)]
 
 
+@pytest.mark.usefixtures("each_tick_store")
 def test_killing_the_daemon_or_the_broker_loses_and_repeats_nothing_whatever_the_lanes(daemon, broker, store):
     running, sent, done = daemon("lanes = 2"), [], threading.Event()
 

@@ -27,7 +27,7 @@ def numbered(start, count, symbols=7):
 
 
 def prices(url):
-    return rig.sql(url, "select coalesce(array_agg(price::int order by price), '{}') from ticklane.ticks")[0][0]
+    return [price for (price,) in rig.sql(url, "select price from ticklane.ticks order by price")]
 
 
 def all_explained(url, sent, reasons):
@@ -64,6 +64,7 @@ def test_while_the_store_is_away_live_goes_on_and_new_ticks_are_stored_before_th
     assert (running.sql("select * from ticklane.gaps"), list((running.data / "spill").iterdir())) == ([], [])
 
 
+@pytest.mark.usefixtures("each_tick_store")
 def test_spill_and_a_commit_in_doubt_survive_a_restart_with_other_lanes_and_never_go_live(daemon, wire, store, proxy):
     link = proxy(store)
     running = daemon("lanes = 2", store=link.url)

@@ -37,8 +37,8 @@ def owners(running):
 
 def flows(store, source):
     """Wait until a tick from after now is stored."""
-    query, now_ns = "select max(time_ns) from ticklane.ticks where source = %s", time.time_ns()
-    wait_for(lambda: (sql(store, query, [source])[0][0] or 0) > now_ns, 60)
+    query, now_ns = f"select max(time_ns) from ticklane.ticks where source = '{source}'", time.time_ns()
+    wait_for(lambda: (sql(store, query)[0][0] or 0) > now_ns, 60)
 
 
 def test_moves_under_load_lose_and_repeat_nothing_and_a_drained_instance_leaves_no_gap(start, broker, store):
@@ -63,6 +63,7 @@ def test_moves_under_load_lose_and_repeat_nothing_and_a_drained_instance_leaves_
     assert sql(store, "select distinct status, owner from ticklane.series where source = 'x'") == [("active", "a")]
 
 
+@pytest.mark.usefixtures("each_tick_store")
 def test_a_dead_instance_is_taken_over_and_a_paused_one_stores_no_duplicates(start, broker, store):
     a, b, c = daemons = start("abc")
     for match, instance in (("x:*", "b"), ("d:*", "b"), ("y:*", "c"), ("dd:*", "c")):

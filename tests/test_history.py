@@ -3,11 +3,15 @@
 import itertools
 import time
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lanes.units import MS, SECOND
+from tests.rig import ticks_store
 from tests.stepped import Stepped
+
+pytestmark = pytest.mark.usefixtures("each_tick_store")
 
 CONFIG = "[class.default]\nwindow_ticks = 4"
 offsets = st.one_of(st.integers(0, 6), st.integers(0, 3_000), st.sampled_from([-3600 * SECOND, MS]))
@@ -35,7 +39,7 @@ def expected(sent, from_ns, to_ns, kind):
 def test_reads_join_memory_and_the_store_with_no_tick_missing_or_doubled(store, tmp_path):
     symbols = map(str, itertools.count())
 
-    @settings(max_examples=80)
+    @settings(max_examples=15 if ticks_store(store) else 80)
     @given(steps)
     def check(steps):
         symbol, sent, keys, now = next(symbols), [], set(), time.time_ns() // MS * MS + MS

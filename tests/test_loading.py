@@ -56,7 +56,8 @@ class Bench:
 @pytest.fixture
 def files(store, tmp_path):
     config = '[class.light]\nmatch = ["x:L"]\nstore = "candles"'
-    chosen = settings.parse(config, {"store": store, "data": str(tmp_path / "data"), "series_max": 1_000, "lanes": 2})
+    options = {"store": store, "ticks_store": rig.ticks_store(store), "data": str(tmp_path / "data")}
+    chosen = settings.parse(config, options | {"series_max": 1_000, "lanes": 2})
     with own_intake(chosen) as intake:
         assert intake.claim()
         yield Bench(store, tmp_path, intake, chosen)
@@ -83,6 +84,7 @@ def test_a_file_that_grows_by_any_bytes_ends_as_if_loaded_once(files):
     assert sql(files.url, "select count(*) from ticklane.rejects") == [(0,)]
 
 
+@pytest.mark.usefixtures("each_tick_store")
 def test_ticks_with_the_same_seq_are_skipped(files):
     files.load(trades([*range(10), *range(15, 20)], seq=True))
     assert files.load(trades(range(5, 30), seq=True), "g.csv") == "15 ticks loaded, 10 already there"
@@ -98,6 +100,7 @@ def test_ticks_with_the_same_seq_are_skipped(files):
     ],
     ids=["no seq", "other numbers", "other times"],
 )
+@pytest.mark.usefixtures("each_tick_store")
 def test_an_overlap_that_seq_cannot_match_is_refused(files, second):
     summaries = files.load_all({"a.csv": trades(range(10), seq=True), "b.csv": second})
     assert "Pass --fill to load only what is not covered, or --replace" in summaries[1]
@@ -105,6 +108,7 @@ def test_an_overlap_that_seq_cannot_match_is_refused(files, second):
     assert sql(files.url, "select state from ticklane.files order by path") == [("finished",), ("error",)]
 
 
+@pytest.mark.usefixtures("each_tick_store")
 def test_files_that_meet_in_one_instant_or_differ_in_kind_do_not_overlap(files):
     rows = [f"{T0 // SECOND + n // 4},{n}\n" for n in range(12)]
     parts = {"a": "".join(rows[:6]), "b": "".join(rows[6:])}
@@ -112,18 +116,21 @@ def test_files_that_meet_in_one_instant_or_differ_in_kind_do_not_overlap(files):
     assert files.load("".join(rows[1:]), symbol="A", columns="time,bid") == "11 ticks loaded"
 
 
+@pytest.mark.usefixtures("each_tick_store")
 def test_fill_loads_exactly_what_the_same_feed_lacks(files):
     files.load(trades([*range(10, 20), *range(23, 30), 33], price=lambda n: 5))
     assert files.load(trades(range(40), price=lambda n: 5), "g.csv", fill=True) == "22 ticks loaded, 18 already there"
     assert sql(files.url, "select count(distinct time), count(*) from ticklane.ticks") == [(40, 40)]
 
 
+@pytest.mark.usefixtures("each_tick_store")
 def test_fill_leaves_another_feeds_stretches_alone(files):
     files.load(trades([*range(10), *range(300, 310)], start=T0 + 10**8, price=lambda n: -1))
     files.load(trades(range(320)), "g.csv", fill=True)
     assert [price - 100 for price in files.prices() if price > 0] == [0, *range(10, 301), *range(310, 320)]
 
 
+@pytest.mark.usefixtures("each_tick_store")
 def test_replace_clears_only_its_own_kind_and_span(files):
     both = "".join(f"{T0 // SECOND + n},{n},1,2\n" for n in range(6))
     files.load(both, symbol="A", columns="time,price,bid,ask")
@@ -133,6 +140,7 @@ def test_replace_clears_only_its_own_kind_and_span(files):
     assert sql(files.url, "select * from ticklane.gaps") == []
 
 
+@pytest.mark.usefixtures("each_tick_store")
 def test_replace_spares_a_neighbours_edge_and_what_lies_between_stray_times(files):
     rows = [f"{T0 // SECOND + n // 4},{n}\n" for n in range(12)]
     files.load_all({"a": "".join(rows[:6]), "b": "".join(rows[6:])}, symbol="A", columns="time,price", replace=True)
@@ -141,6 +149,7 @@ def test_replace_spares_a_neighbours_edge_and_what_lies_between_stray_times(file
     assert files.prices() == [-1, *range(12), -1]
 
 
+@pytest.mark.usefixtures("each_tick_store")
 def test_replace_mends_a_wrong_zone(files):
     text = "time,price\n2026-03-02 14:45:00,1\n2026-03-02 14:45:01,x\n2026-03-02 14:46:00,2\n"
     assert files.load(text, symbol="A", tz="UTC") == "2 ticks loaded, 1 rejected"
@@ -170,6 +179,7 @@ def test_a_trade_that_the_next_days_file_repeats_counts_once(files):
     assert files.prices() == [10, *[None] * 8]
 
 
+@pytest.mark.usefixtures("each_tick_store")
 def test_a_running_total_gives_the_volume(files):
     rows = [f"{T0 // SECOND + 20 * n},1,{1000 + 10 * n}\n" for n in range(9)]
     files.load("time,ltp,dayVolume\n" + "".join(rows[::-1]), symbol="A")
@@ -181,6 +191,7 @@ def load(running, name, text, *options, **more):
     return running.command("load", name, "--source=x", *options, **more)
 
 
+@pytest.mark.usefixtures("each_tick_store")
 def test_a_running_daemon_reads_what_is_loaded_and_sends_none_of_it_live(daemon, wire):
     running, now = daemon(), time.time_ns() // 10**6 * 10**6
     wire.subscribe("live.>")
@@ -209,6 +220,7 @@ def test_a_running_daemon_reads_what_is_loaded_and_sends_none_of_it_live(daemon,
     assert b'"minmov":25,"pricescale":100' in running.fetch("/udf/symbols?symbol=x:A")[1]
 
 
+@pytest.mark.usefixtures("each_tick_store")
 def test_fill_closes_a_gap_for_its_own_series_and_span(daemon, wire):
     running = daemon()
     ticks = [{"symbol": s, "time": T0 + n * SECOND // 2, "price": 100 + n, "size": 1} for n in (0, 1, 9) for s in "AB"]
@@ -264,6 +276,7 @@ def test_bars_stand_in_only_where_there_are_no_ticks(daemon, wire):
     assert running.sql("select sum(volume) from ticklane.candles") == [(21,)]
 
 
+@pytest.mark.usefixtures("each_tick_store")
 def test_a_load_goes_on_through_kills_and_a_daemon_that_starts(tmp_path, store, broker, stack):
     running, count = rig.Daemon(tmp_path, nats=broker.url, store=store, config="lanes = 3"), 1_200_000
     rows = (f"{T0 // 10**6 + n},S{n % 7},{n},1\n" for n in range(count))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from feeds.rows import FIELDS
 from lanes.units import DAY, MS
 from store import rejects, schema
+from store.clickhouse_table import Client, parse
 from store.errors import FencedError, StoreRefusedError
 from tests import rig
 from tests.support import NOW, ticks
@@ -38,23 +39,34 @@ def either(request):
     return rig.new_database(request.getfixturevalue("plain_postgres"))
 
 
+@pytest.fixture(params=["timescale", "plain", "clickhouse"])
+def any_store(request):
+    if request.param == "plain":
+        return rig.new_database(request.getfixturevalue("plain_postgres"))
+    url = request.getfixturevalue("store")
+    return rig.keep_ticks_in(request.getfixturevalue("clickhouse"), url) if request.param == "clickhouse" else url
+
+
 def trades(count, start=0, **fields):
     return [
         {"symbol": "A", "time": NOW - 10**12 + i * MS, "price": float(i)} | fields for i in range(start, start + count)
     ]
 
 
-def test_any_tick_survives_the_round_trip(either, bench):
-    running = bench(either)
+def test_any_tick_survives_the_round_trip(any_store, bench):
+    running = bench(any_store)
     times = st.integers(NOW - DAY, NOW) | st.integers(-(10**18) - 1000, -(10**18))
 
-    @settings(max_examples=100)
+    @settings(max_examples=30 if rig.ticks_store(any_store) else 100)
     @given(st.lists(ticks(times), min_size=1, max_size=8, unique_by=lambda tick: tick.get("seq") or id(tick)))
     def check(sent):
         running.write(sent)
-        assert stored(either) == sent
-        assert not rig.sql(either, "select from ticklane.ticks where time <> ticklane_private.to_time(time_ns)")
-        rig.sql(either, "delete from ticklane_private.ticks")
+        assert stored(any_store) == sent
+        if url := rig.ticks_store(any_store):
+            (client := Client(parse(url))).command(f"truncate table {client.table}")
+        else:
+            assert not rig.sql(any_store, "select from ticklane.ticks where time <> ticklane_private.to_time(time_ns)")
+            rig.sql(any_store, "delete from ticklane_private.ticks")
 
     check()
 
@@ -80,18 +92,19 @@ def test_daemons_that_start_together_migrate_once_and_a_newer_store_is_refused(e
         migrate(0)
 
 
-def test_duplicates_follow_the_definition_also_after_a_restart(either, bench):
+def test_duplicates_follow_the_definition_also_after_a_restart(any_store, bench):
     tick = {"symbol": "A", "time": NOW - 5 * MS, "price": 0.0, "seq": 7}
     same = [tick, tick | {"time": tick["time"] + 999_999}, tick | {"size": 5.0}, tick | {"price": -0.0}]
     changes = [{"symbol": "B"}, {"point": "5Y"}, {"seq": 6}, {"time": tick["time"] - 1}, {"price": 1.0}, {"bid": 1.0}]
     others, bare = [tick | change for change in changes], {"symbol": "A", "time": NOW, "price": 1.0}
-    assert bench(either).write([*same, *others, bare, bare]) == {"stored": 9, "duplicate": 3}
-    again = bench(either)
+    assert bench(any_store).write([*same, *others, bare, bare]) == {"stored": 9, "duplicate": 3}
+    again = bench(any_store)
     assert again.write([*others, *same, bare, tick | {"point": "2Y"}]) == {"stored": 2, "duplicate": 10}
-    assert stored(either)[:9] == [tick, *others, bare, bare]
+    assert stored(any_store)[:9] == [tick, *others, bare, bare]
 
 
 @pytest.mark.parametrize("fault", ["request", "reply"])
+@pytest.mark.usefixtures("each_tick_store")
 def test_a_lost_commit_is_neither_repeated_nor_forgotten(store, bench, proxy, fault):
     link = proxy(store)
     running = bench(link.url)
@@ -114,11 +127,11 @@ def test_a_row_that_the_database_refuses_becomes_a_reject_and_its_batch_is_store
     assert rows == [(sent[12], True), (sent[665], True)]
 
 
-def test_a_batch_over_many_days_is_stored_in_parts(either, bench):
+def test_a_batch_over_many_days_is_stored_in_parts(any_store, bench):
     sent = [{"symbol": "A", "time": NOW - day * DAY, "price": 1.0} for day in range(100)]
-    assert bench(either).write(sent) == {"stored": 100}
-    assert stored(either) == sent
-    assert rig.sql(either, "select max(ticks) from ticklane_private.batches") == [(32,)]
+    assert bench(any_store).write(sent) == {"stored": 100}
+    assert stored(any_store) == sent
+    assert rig.sql(any_store, "select max(ticks) from ticklane_private.batches") == [(32,)]
 
 
 def test_a_stale_writer_is_fenced_even_after_the_ledger_is_pruned(store, bench):
@@ -147,8 +160,8 @@ def test_commits_that_the_store_has_lost_become_a_gap(store, bench):
     assert (gap.reason, gap.from_ns, gap.to_ns) == ("store_lost", trades(1, 5)[0]["time"], trades(1, 9)[0]["time"] + 1)
 
 
-def test_retention_drops_whole_chunks_where_the_classes_allow_and_deletes_elsewhere(either, bench):
-    running = bench(either, '[class.default]\nkeep_ticks = "10d"\n[class.fx]\nmatch = ["x:FX"]\nkeep_ticks = "2d"')
+def test_retention_drops_whole_chunks_where_the_classes_allow_and_deletes_elsewhere(any_store, bench):
+    running = bench(any_store, '[class.default]\nkeep_ticks = "10d"\n[class.fx]\nmatch = ["x:FX"]\nkeep_ticks = "2d"')
     sent = [
         {"symbol": symbol, "time": NOW - days * DAY, "price": float(days)}
         for symbol in ("A", "FX")
@@ -157,14 +170,14 @@ def test_retention_drops_whole_chunks_where_the_classes_allow_and_deletes_elsewh
     running.write(sent)
     running.keeper.save()
     running.retention.enforce(NOW)
-    assert [(tick["symbol"], tick["price"]) for tick in stored(either)] == [("A", 1), ("A", 5), ("FX", 1)]
-    with psycopg.connect(either) as connection:
+    assert [(tick["symbol"], tick["price"]) for tick in stored(any_store)] == [("A", 1), ("A", 5), ("FX", 1)]
+    with running.keeper.session.use() as connection:
         assert schema.stored_days(connection) == [NOW // DAY - 5, NOW // DAY - 1]
-    gaps = rig.sql(either, "select symbol, from_ns, to_ns from ticklane.gaps where reason = 'expired' order by 1")
+    gaps = rig.sql(any_store, "select symbol, from_ns, to_ns from ticklane.gaps where reason = 'expired' order by 1")
     assert gaps == [("A", NOW - 20 * DAY, (NOW // DAY - 10) * DAY), ("FX", NOW - 20 * DAY, (NOW // DAY - 2) * DAY)]
     assert running.write(sent[2:3])["stored"] == 7
     running.retention.enforce(NOW)
-    assert len(stored(either)) == 3
+    assert len(stored(any_store)) == 3
 
 
 def test_rejects_past_the_bound_leave_a_gap_with_their_count(store, bench, monkeypatch):

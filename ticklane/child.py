@@ -27,10 +27,10 @@ def is_ready(endpoint: api.Endpoint) -> bool:
 
 @contextlib.contextmanager
 def daemon(
-    options: Mapping[str, str | None], endpoint: api.Endpoint, log_path: Path, *, store: str | None = None
+    options: Mapping[str, str | None], endpoint: api.Endpoint, log_path: Path, **secrets: str | None
 ) -> Iterator[None]:
-    """The `store` goes through the environment, which the process list hides."""
-    environment = os.environ | ({"TICKLANE_STORE": store} if store else {})
+    """The `secrets` go through the environment, which the process list hides."""
+    environment = os.environ | {f"TICKLANE_{key.upper()}": url for key, url in secrets.items() if url}
     command = [*COMMAND, "run", *(f"--{k}={v}" for k, v in options.items() if v)]
     prctl = ctypes.CDLL(None).prctl
     with (

@@ -6,7 +6,7 @@ import click
 
 from ticklane import access_commands, feed_commands, load_commands, read_commands, shard_commands
 from ticklane.errors import TicklaneError
-from ticklane.options import Load, command, main
+from ticklane.options import Load, command, main, subcommand
 
 __all__ = ["access_commands", "feed_commands", "load_commands", "main", "read_commands", "shard_commands"]
 
@@ -62,6 +62,19 @@ def sql(load: Load, query: str | None) -> None:
     from ticklane import sql
 
     sql.query(load(), query) if query else sql.shell(load())
+
+
+@main.group("store")
+def store_() -> None:
+    """Look after the store."""
+
+
+@subcommand(store_)
+def copy(load: Load) -> None:
+    """Move the ticks from PostgreSQL to the --ticks-store. It can run beside the daemon, and goes on where it ended."""
+    from ticklane import copying
+
+    copying.copy(load())
 
 
 @command

@@ -29,7 +29,7 @@ _DEAD_S = 5
 # A subscription takes a moment to reach the other servers of a cluster.
 _SPREAD_NS = SECOND // 4
 _FLUSH_NS = 2 * SECOND
-_FAULTS = (*LINK_ERRORS, TimeoutError)
+_FAULTS = (*LINK_ERRORS, TimeoutError, msgspec.DecodeError, zstd.ZstdError)
 
 
 class Remembered(msgspec.Struct, frozen=True):
@@ -64,6 +64,7 @@ class Coordinator:
         self._steady_since = self._turned = time.monotonic()
         self._sound_since_ns: int | None = None
         self._applied_ns = self._acked = self._failures = 0
+        self._taking_ns = time.time_ns()
         self._gaps: dict[int, list[Gap]] = {}
 
     async def run(self) -> None:
@@ -75,11 +76,18 @@ class Coordinator:
             tasks.create_task(stay_linked(self._broker, "fleet", _ignore, self._use, self._on_loss))
             while True:
                 await self._follow_store()
+                if self.plan and self._pipeline.receiver.has_other_subjects:
+                    async with self._adopting:
+                        await self._pipeline.replan(self.plan)
                 await asyncio.sleep(0.1)
 
     def is_alive(self, name: str) -> bool:
         beat = self.beats.get(name)
-        return beat is not None and not beat.is_stopped and time.monotonic() - self._heard[name] < _DEAD_S
+        return (
+            beat is not None
+            and not (beat.is_stopped or beat.is_deaf)
+            and time.monotonic() - self._heard[name] < _DEAD_S
+        )
 
     async def change(self, edit: Callable[[Plan], Plan]) -> Plan:
         """Edit the plan, again if someone else gets in between. Raise ConnectionError if the bucket is away."""
@@ -126,7 +134,7 @@ class Coordinator:
 
     def _record(self, holes: list[Hole]) -> None:
         for hole in (hole for hole in holes if hole.taker == self._name and hole.made_ns not in self._gaps):
-            to_ns = max(time.time_ns() + _SPREAD_NS, hole.from_ns + 1)
+            to_ns = max(time.time_ns() + hole.lead_ns + _SPREAD_NS, hole.from_ns + 1)
             self._gaps[hole.made_ns] = [Gap(hole.from_ns, to_ns, "taken_over", *scope) for scope in hole.scope]
             for gap in self._gaps[hole.made_ns]:
                 self._engine.notes.add_gap(gap, exact=True)
@@ -137,7 +145,12 @@ class Coordinator:
         if self._failures > 1:
             # One failure may only be a request that was under way during a pause.
             self._engine.share.awake_ns = LATEST
+        self._decide()
+
+    def _decide(self) -> None:
         self.has_tried.set()
+        if self.identity and self.identity == self._pipeline.fleet.identity:
+            self._pipeline.fleet.is_decided.set()
 
     async def _use(self, link: Link) -> None:
         async def notice(_: object) -> None:
@@ -147,7 +160,6 @@ class Coordinator:
         jetstream, is_listening = link.jetstream(timeout=_ANSWER_S), False
         while True:
             self._wake.clear()
-            await self._follow_store()
             try:
                 if self.plan and not is_listening:
                     is_listening = bool(await link.subscribe(f"$KV.{BUCKET}.*.plan", cb=notice))
@@ -156,11 +168,12 @@ class Coordinator:
                         self._bucket = await jetstream.key_value(BUCKET)
                     except errors.BucketNotFoundError:
                         self._bucket = await jetstream.create_key_value(
-                            bucket=BUCKET, replicas=stream.replicas(link), direct=False
+                            bucket=BUCKET, replicas=3 if self._broker.urls[2:] else stream.replicas(link), direct=False
                         )
-                if self._bucket and not await self._turn(self._step):
+                if (identity := self.identity) and self._bucket and not await self._turn(self._step):
                     continue
-                self.has_tried.set()
+                if identity == self.identity and (self._bucket or not identity):
+                    self._decide()
             except _FAULTS as error:
                 self._on_loss(
                     f"the key-value bucket does not answer ({getattr(error, 'description', None) or error!r})"
@@ -184,7 +197,11 @@ class Coordinator:
                     entry.revision or 0,
                     msgspec.json.decode(zstd.decompress(entry.value or b""), type=Plan),
                 )
-            await self._adopt(found) if found else None
+            # An instance that is behind takes a while to follow a plan, and must not seem dead meanwhile.
+            adopting = asyncio.ensure_future(self._adopt(found) if found else asyncio.sleep(0))
+            while not (await asyncio.wait([adopting], timeout=_BEAT_S))[0]:
+                await bucket.put(self._key(self._name), msgspec.json.encode(self._beat()))
+            await adopting
             await bucket.put(self._key(self._name), msgspec.json.encode(beat := self._beat()))
             self._hear(self._name, beat)
             plan = self.plan or found or self._alone()
@@ -220,7 +237,8 @@ class Coordinator:
 
     def _beat(self) -> Beat:
         pipeline, engine, now_ns = self._pipeline, self._engine, time.time_ns()
-        is_taking = not pipeline.receiver.problem
+        if is_taking := not pipeline.receiver.problem:
+            self._taking_ns = now_ns
         is_sound = (
             is_taking and not pipeline.keeper.session.problem and all(lane.state == "live" for lane in engine.lanes)
         )
@@ -235,7 +253,9 @@ class Coordinator:
             time_ns=now_ns,
             sound_since_ns=self._sound_since_ns,
             version=self._acked,
-            safe_ns=pipeline.safe_ns() if plan else now_ns - engine.table.policy.max_age_ns,
+            written=pipeline.fleet.version,
+            is_deaf=now_ns - self._taking_ns > _DEAD_S * SECOND,
+            safe_ns=pipeline.safe_ns(),
             lead_ns=int(max((one["skew_ms"] or 0 for one in sources if one["rate"]), default=0) * MS),
             rate=round(sum(one["rate"] for one in sources), 1),
             pending=engine.counts()["pending"],
@@ -244,11 +264,12 @@ class Coordinator:
 
     def _step(self, plan: Plan) -> Plan:
         name, lanes, now_ns = self._name, len(self._engine.lanes), time.time_ns()
-        if not plan.version and (name in plan.members or not self.is_alive(plan.wanted.catch_all)):
+        was_ours = name in plan.members or plan.since_ns == self._pipeline.earlier_epoch
+        if not plan.version and (was_ours or not self.is_alive(plan.wanted.catch_all)):
             return self._alone()
         if plan.members.get(name) != lanes:
             log.info("Joining the fleet of %s", ", ".join(plan.members))
-            return plan.joined(name, lanes)
+            return plan.joined(name, lanes, self._pipeline.who.epoch)
         if plan.is_fenced(name):
             return plan.unfenced(name, max(now_ns, self._pipeline.stamps.last_ns + 1))
         unwritten = {gap.id for gap in self._engine.notes.gaps()}
@@ -256,6 +277,12 @@ class Coordinator:
         if any(hole.made_ns in written for hole in plan.holes):
             return replace(plan, holes=[hole for hole in plan.holes if hole.made_ns not in written])
         alive = {member: self.beats[member] for member in plan.members if self.is_alive(member)}
+        if name not in alive:
+            return plan
+        if gone := [
+            one for one in plan.drained if one not in alive and one not in plan.involved | plan.target.instances
+        ]:
+            return plan.without(gone[0])
         # Silence only counts while our own heartbeats get through.
         has_waited = time.monotonic() - self._steady_since > _DEAD_S
         for dead in sorted((plan.involved | plan.target.instances) - alive.keys()):

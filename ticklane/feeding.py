@@ -38,7 +38,15 @@ def _broker(settings: Settings, config: str | None) -> Iterator[Broker]:
                     f"A daemon with another data folder runs at {endpoint.url}. Pass its --data or --nats."
                 )
             options = {"data": settings.data, "http": settings.http, "name": settings.name, "config": config}
-            stack.enter_context(child.daemon(options, endpoint, settings.folder / "daemon.log", store=settings.store))
+            stack.enter_context(
+                child.daemon(
+                    options,
+                    endpoint,
+                    settings.folder / "daemon.log",
+                    store=settings.store,
+                    ticks_store=settings.ticks_store,
+                )
+            )
             log.info("No daemon was running, so one runs on %s until this command ends", settings.folder)
         yield Broker(locate.nats_urls(settings), locate.nats_options(settings) if settings.nats else {})
 

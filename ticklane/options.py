@@ -17,6 +17,7 @@ type Load = Callable[[], Settings]
 _OPTIONS = {
     "nats": ("URL", "The broker; several, with commas.  [default: a private one]"),
     "store": ("URL", "The database.  [default: a private one]"),
+    "ticks_store": ("URL", "ClickHouse, for the ticks alone.  [default: the database]"),
     "http": ("HOST:PORT", f"The daemon's address.  [default: {settings.DEFAULT_HTTP}]"),
     "data": ("DIR", "The folder for spill files and private servers."),
     "name": ("INSTANCE", "This daemon's name in the store.  [default: main]"),
@@ -38,10 +39,18 @@ class _WithDefault(click.Group):
         return super().parse_args(ctx, args if is_named else ["list", *args])
 
 
+def _flag(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
+
+
 def _hide_secrets(options: dict[str, str | None]) -> None:
     """Start again with any option that holds a password moved to the environment, which the process list hides."""
-    secret = {key: value for key in ("nats", "store") if (value := options[key]) and settings.mask(value) != value}
-    words = [f"--{key}" for key in secret]
+    secret = {
+        key: value
+        for key in ("nats", "store", "ticks_store")
+        if (value := options[key]) and settings.mask(value) != value
+    }
+    words = list(map(_flag, secret))
     pairs = zip(["", *sys.orig_argv], sys.orig_argv, strict=False)
     kept = [word for before, word in pairs if before not in words and word.partition("=")[0] not in words]
     if kept != sys.orig_argv:
@@ -61,7 +70,7 @@ def subcommand(group: click.Group, name: str | None = None) -> Callable[[Callabl
                 raise click.ClickException(str(error)) from None
 
         made = group.command(name)(run)
-        made.params += [click.Option([f"--{key}"], metavar=kind, help=text) for key, (kind, text) in _OPTIONS.items()]
+        made.params += [click.Option([_flag(key)], metavar=kind, help=text) for key, (kind, text) in _OPTIONS.items()]
         return made
 
     return add

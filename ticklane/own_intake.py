@@ -34,7 +34,9 @@ def _writing(
     sizes = {"lanes": settings.lanes, "ring_ticks": settings.lanes, "series_max": settings.series_max}
     engine, stop = Engine(settings.policy(), window_bytes=0, **sizes), threading.Event()
     # It goes by the daemon's name, so that a daemon that starts fences it off.
-    database = Database(url, Identity(settings.name, time.time_ns()), engine, only_alone=True)
+    database = Database(
+        url, Identity(settings.name, time.time_ns()), engine, ticks_url=settings.ticks_store, only_alone=True
+    )
     threads: list[threading.Thread] = []
 
     def write(writer: Writer) -> None:

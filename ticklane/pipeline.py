@@ -62,9 +62,10 @@ class Pipeline:
             series_max=settings.series_max,
             window_bytes=settings.window_bytes,
         )
-        self.database = database = Database(store_url, self.who, engine)
+        self.database = database = Database(store_url, self.who, engine, ticks_url=settings.ticks_store)
         assert database.fleet
         self.fleet = fleet = database.fleet
+        fleet.is_decided.clear()
         self.spill = spill = Spill(settings.folder / "spill", engine, limit_bytes=settings.spill_limit_bytes)
         self.sinks = [
             TimescaleSink(database, engine, lane.number, spilled_ns=spill.recovered_until_ns) for lane in engine.lanes
@@ -97,7 +98,7 @@ class Pipeline:
             self.decoder,
             self.subjects,
             limit_bytes=settings.durable_limit_bytes,
-            resumed=lambda: fleet.resumed if database.start else None,
+            resumed=lambda: fleet.resumed if database.start and fleet.is_decided.is_set() else None,
             progress=lambda: fleet.progress,
         )
         self._pacers = {name: Pacer(engine, self.subjects) for name, source in settings.sources.items() if source.kafka}
@@ -113,7 +114,7 @@ class Pipeline:
             for reject in earlier.rejects:
                 engine.notes.add_rejects(reject.source, [reject], reject.ticks, reject.arrival)
         # The newest run whose end this folder accounts for. The store may know of a later one, on another folder.
-        self._accounted_epoch = earlier.epoch if earlier else 0
+        self.earlier_epoch = self._accounted_epoch = earlier.epoch if earlier else 0
         self._stop = threading.Event()
         self._checkpointing = threading.Lock()
         spill.before_loss = lambda: self._checkpoint(stopped=False, with_rejects=False)
@@ -246,6 +247,7 @@ class Pipeline:
         assert self._receive_thread
         self._receive_thread.join(5)
         self._stop.set()
+        self.fleet.is_decided.set()
         self.retention.due.set()
         for lane in self.engine.lanes:
             lane.has_work.set()

@@ -89,6 +89,8 @@ class Serving:
         receiver = self._pipeline.receiver
         if self._is_stopping:
             return "The daemon is stopping."
+        if (plan := self._engine.share.plan) and self._engine.share.name not in plan.members:
+            return "The store belongs to a fleet, which this instance cannot join without NATS key-value."
         if receiver.problem or not self._pipeline.durable.has_tried or not self._requests.has_tried:
             return mask(f"No ticks are being taken from NATS: {receiver.problem or 'still starting'}")
         return None

@@ -147,6 +147,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
     nats: str | None = None
     store: str | None = None
+    ticks_store: str | None = None
     http: str = DEFAULT_HTTP
     data: str = field(default_factory=lambda: _folder("lib", platformdirs.user_data_path))
     cache: str = field(default_factory=lambda: _folder("cache", platformdirs.user_cache_path))

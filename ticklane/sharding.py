@@ -81,7 +81,9 @@ class Sharding:
                 503, "instance_away", "An instance does not answer. Try again once it is taken over."
             ) from None
         rates = {series: rate for own in found for series, rate in own.items()}
-        moves = balance(plan.writing, rates, self._able(plan) or [self._peering.name])
+        moves = balance(
+            plan.writing, rates, [one for one in self._able(plan) if one not in plan.stand_ins] or [self._peering.name]
+        )
 
         def edit(plan: Plan) -> Plan:
             for instance in {move.to for move in moves}:

@@ -42,3 +42,24 @@ create table ticklane_private.statuses (
     since_ns int8 not null,
     primary key (source, symbol)
 );
+
+alter table ticklane_private.fleet add in_clickhouse boolean not null default false;
+
+-- The ledger's rows for ClickHouse: inserts that are not confirmed yet, and removals whose candles are not mended yet.
+create table ticklane_private.inserts (
+    batch int8 primary key,
+    instance text not null,
+    days int8[] not null
+);
+create table ticklane_private.removals (
+    series int8 not null,
+    point text not null,
+    from_ns int8 not null,
+    to_ns int8 not null
+);
+
+-- An empty view would pass for a history without ticks.
+create function ticklane_private.elsewhere() returns boolean language plpgsql immutable as $$
+begin
+    raise 'The ticks are in ClickHouse. Query the view ticklane.ticks there.';
+end $$;

@@ -1,0 +1,118 @@
+"""What is particular to ClickHouse. The tests that use `each_tick_store` hold it to the same behaviour as the other."""
+
+import itertools
+import time
+
+import psycopg
+import pytest
+
+from lanes.units import DAY
+from store import inserts, moving
+from store.clickhouse_table import Client, parse, to_arrow
+from store.errors import StoreAwayError, StoreRefusedError
+from tests import rig
+from tests.rig import sql
+from tests.test_store import stored, trades
+
+
+@pytest.fixture
+def url(store, clickhouse):
+    return rig.keep_ticks_in(clickhouse, store)
+
+
+def failing(monkeypatch, owner, name, *, after):
+    """Make the next call of a method fail as a lost link does, before or after it has had its effect."""
+    real = getattr(owner, name)
+
+    def fail(*arguments):
+        monkeypatch.setattr(owner, name, real)
+        if after:
+            real(*arguments)
+        raise psycopg.OperationalError("lost")
+
+    monkeypatch.setattr(owner, name, fail)
+
+
+@pytest.mark.parametrize("after", [False, True])
+def test_a_retry_resends_the_identical_batch_which_inserts_once(url, bench, monkeypatch, after):
+    running, sent = (
+        bench(url),
+        [tick | {"seq": n, "time": tick["time"] - n % 2 * DAY} for n, tick in enumerate(trades(50))],
+    )
+    running.write()
+    monkeypatch.setattr(inserts, "_undo", None)
+    failing(monkeypatch, Client, "insert", after=after)
+    assert running.write(sent[::-1]) == {"stored": 50}
+    assert stored(url) == sent[::-1]
+    assert sql(url, "select sum(count), (select count(*) from ticklane_private.inserts) from ticklane.candles") == [
+        (50, 0)
+    ]
+
+
+@pytest.mark.parametrize("after", [False, True])
+def test_an_insert_that_was_never_confirmed_is_undone_and_cannot_land_later(url, bench, monkeypatch, after):
+    first = bench(url)
+    first.write(trades(3))
+    first.receive(trades(5, 3))
+    failing(monkeypatch, Client, "insert", after=after)
+    with pytest.raises(StoreAwayError):
+        first.writer.step()
+    [(batch, [day])] = sql(url, "select batch, days from ticklane_private.inserts")
+    assert len(stored(url)) == 3 + 5 * after
+    bench(url).write()
+    Client(parse(rig.ticks_store(url))).insert(
+        to_arrow(first.engine.table, first.writer.unwritten(), batch), f"{batch} {day}"
+    )
+    assert stored(url) == trades(3)
+
+
+def test_a_deletion_that_is_cut_short_mends_its_candles_when_run_again(url, bench, monkeypatch):
+    running = bench(url)
+    running.write(sent := trades(5))
+    failing(monkeypatch, Client, "command", after=True)
+    for _ in range(2):
+        running.remove(0, sent[3]["time"], 2**62)
+        running.write()
+    assert running.read("candles", series="x:A", interval="1w")["high"] == [2]
+
+
+def test_copy_moves_the_ticks_resumably_and_the_wrong_store_is_refused(daemon, wire, store, clickhouse, monkeypatch):
+    running, target = daemon(), f"{clickhouse}/{store.rpartition('/')[2]}"
+    sent = [
+        {"symbol": symbol, "point": point, "time": time.time_ns() - day * DAY + n, "bid": n, "seq": n or None}
+        for symbol, point, day, n in itertools.product(("A", "it's \\ é"), (None, "5Y"), (0, 1, 9), range(3))
+    ]
+    wire.publish(sent)
+    running.settle(len(sent))
+    assert "Stop every daemon" in running.command("store", "copy", f"--ticks-store={target}", check=False).stderr
+    wire.publish({"symbol": "A", "price": 1})
+    running.settle(len(sent) + 1)
+    before, ticks = running.get("history", series="x:it's \\ é", to=4e9)["time"], stored(store)
+    running.stop()
+    assert "ticklane store copy" in running.command("run", f"--ticks-store={target}", check=False).stderr
+    with psycopg.connect(store, autocommit=True) as connection, monkeypatch.context() as patch:
+        patch.setattr(moving, "_copy_day", lambda *_: None)
+        with pytest.raises(StoreRefusedError, match="Nothing was switched"):
+            moving.copy(connection, Client(parse(target)), None, int, lambda: True)
+    assert "Checked 37 ticks" in running.command("store", "copy", f"--ticks-store={target}").stdout
+    assert "ticks are in ClickHouse" in running.command("run", check=False).stderr
+    assert "ticks are in ClickHouse" in running.command("sql", "table ticks", check=False).stderr
+    assert "another ClickHouse" in running.command("run", f"--ticks-store={target}2", check=False).stderr
+    assert sql(store, "select count(*) from ticklane_private.ticks") == [(0,)]
+    assert stored(rig.keep_ticks_in(clickhouse, store)) == ticks
+    assert daemon().get("history", series="x:it's \\ é", to=4e9)["time"] == before
+
+
+def test_the_view_is_read_by_its_indexes_and_an_embedded_store_works_too(url, bench, daemon, wire, tmp_path):
+    bench(url).write([tick | {"symbol": f"S{n % 3}"} for n, tick in enumerate(trades(60_000))])
+    plan = sql(url, "explain indexes = 1 select * from ticklane.ticks where symbol = 'S1' and time > '2020-01-01'")
+    read, whole = map(int, [line for (line,) in plan if "Granules:" in line][-1].split()[-1].split("/"))
+    assert read < whole
+    rig.TICKS_STORES.clear()
+    sql(url, "drop schema ticklane, ticklane_private cascade")
+    running = daemon(**{"ticks-store": f"chdb://{tmp_path}/ticks"})
+    wire.publish({"symbol": "A", "price": 1, "time": 1_700_000_000})
+    running.settle(1)
+    assert running.stop() == 0
+    assert running.start().get("history", series="x:A")["price"] == [1]
+    assert "hunter2" not in running.command("run", "--ticks-store=click://u:hunter2@h", check=False).stderr
