@@ -33,6 +33,8 @@ lint: setup $(PAGE)/node_modules/.ready
 bench: setup
 	$(BIN)/pytest bench --timeout=0 --benchmark-columns=median,iqr,rounds --benchmark-sort=name
 	$(BIN)/python -m bench.compare
+	$(BIN)/python -m bench.shapes
+	$(BIN)/python -m bench.interfaces
 	$(BIN)/python -m bench.reads
 	$(BIN)/python -m bench.files
 	$(BIN)/python -m bench.feeds

@@ -164,11 +164,16 @@ def load():
 SAMPLES = {
     "BCHEUR.csv": "--format=kraken",
     "BTCUSDT-aggTrades-2026-01-01.csv": "--format=binance-aggtrades",
-    "DAT_ASCII_EURUSD_T_201202.csv": "--format=histdata",
+    "USATECH.IDXUSD_Ticks_07.04.2023-07.04.2023.csv": "--format=dukascopy --symbol=USATECH",
+    "USDJPY_ticks.csv": "--format=truefx",
+    "NQ.Last.txt": "--format=ninjatrader --tz=UTC",
     "binance-futures_quotes_BTCUSDT.csv": "",
     "binance-futures_trades_BTCUSDT.csv": "",
     "bitstampUSD.csv": "--format=bitcoincharts",
     "kucoin": "--format=kucoin-ticker",
+    "nasdaq_trades.csv": "--map=symbol=id",
+    "nifty_futures.csv": "--symbol=NIFTY --tz=Asia/Kolkata",
+    "../candles/xrpeth.ticks.jsonl": "",
 }
 
 
@@ -176,8 +181,8 @@ def size():
     """Bytes for each tick of real market data, and what other codecs would take"""
     with stage() as servers, psycopg.connect(servers.postgres.url, autocommit=True) as connection:
         (daemon := servers.daemon()).stop()
-        for number, (name, layout) in enumerate(SAMPLES.items()):
-            daemon.command("load", rig.SAMPLES / "files" / name, f"--source=s{number}", *filter(None, [layout]))
+        for number, (name, options) in enumerate(SAMPLES.items()):
+            daemon.command("load", rig.SAMPLES / "files" / name, f"--source=s{number}", *options.split())
         query = "select count(*), hypertable_size('ticklane_private.ticks') from ticklane_private.ticks"
         [(ticks, whole)] = connection.execute(query)
         [(row,)] = connection.execute("select avg(pg_column_size(t.*)) from ticklane_private.ticks t")
@@ -187,14 +192,16 @@ def size():
 
         def bytes_each():
             client.command(f"optimize table {client.table} final")
-            query = "select sum(bytes_on_disk) from system.parts where active and table = 'tick_rows'"
-            return f"{client.query(query)[0][0].as_py() / ticks:.1f} bytes"
+            sizes = """select sum(bytes_on_disk) / sum(rows), sumIf(bytes_on_disk, rows > 1000) / sumIf(rows, rows > 1000),
+                countIf(rows <= 1000) from system.parts where active and table = 'tick_rows'"""
+            every, dense, sparse = (column[0].as_py() for column in client.query(sizes).columns)
+            return f"{every:.1f} bytes; {dense:.1f} without the {sparse} days that have at most 1,000 ticks"
 
         show("ClickHouse", bytes_each())
-        floats, integers = ("price", "size", "bid", "ask", "bid_size", "ask_size"), ("time", "arrival", "seq")
+        floats = "price", "size", "bid", "ask", "bid_size", "ask_size"
         for columns, codecs in (
             (floats, ("LZ4", "Gorilla", "Gorilla, ZSTD(1)", "FPC, ZSTD(1)", "Delta, ZSTD(1)", "ZSTD(3)", "ZSTD(1)")),
-            (integers, ("ZSTD(1)", "DoubleDelta, ZSTD(1)", "Delta, LZ4", "GCD, Delta, ZSTD(1)", "Delta, ZSTD(1)")),
+            (("time",), ("ZSTD(1)", "DoubleDelta, ZSTD(1)", "Delta, ZSTD(1)")),
         ):
             for codec in codecs:
                 changes = ", ".join(f"modify column {column} codec({codec})" for column in columns)

@@ -22,17 +22,20 @@ _NAME = re.compile(r"\w{1,64}")
 # docs/performance.md says how these were chosen. An absent value is NaN, or for `seq` the least integer.
 _RISING, _PLAIN = "codec(Delta, ZSTD(1))", "codec(ZSTD(1))"
 _COLUMNS = {
-    "series": f"Int64 {_PLAIN}",
-    "time": f"DateTime64(9, 'UTC') {_RISING}",
+    "series": "Int64 codec(LZ4)",
+    "time": "DateTime64(9, 'UTC') codec(GCD, Delta, ZSTD(1))",
     "arrival": f"Int64 {_RISING}",
     "seq": f"Int64 default toInt64('{NO_SEQ}') {_RISING}",
     "side": f"Int8 {_PLAIN}",
     **dict.fromkeys(VALUES, f"Float64 default nan {_PLAIN}"),
     **dict.fromkeys(("source", "symbol", "point"), f"LowCardinality(String) {_PLAIN}"),
-    "batch": f"Int64 {_PLAIN}",
+    "batch": "Int64 codec(LZ4)",
 }
 # A commit has to be real, since upstream data is deleted after it. Compact parts have one file to sync.
-_TABLE_SETTINGS = "fsync_after_insert = 1, fsync_part_directory = 1, min_bytes_for_wide_part = 268435456"
+_TABLE_SETTINGS = "fsync_after_insert = 1, fsync_part_directory = 1, min_bytes_for_wide_part = 33554432"
+# Merging many parts at once takes half the work. A day that has ended is merged whole.
+_TABLE_SETTINGS += """, min_parts_to_merge_at_once = 24, min_age_to_force_merge_seconds = 3600,
+    min_age_to_force_merge_on_partition_only = 1"""
 _ANSWER_S = 60
 
 

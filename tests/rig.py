@@ -29,7 +29,7 @@ TICKS_STORES = {}
 ENVIRONMENT = {k: v for k, v in os.environ.items() if not k.startswith("TICKLANE_") or k == "TICKLANE_CACHE"}
 
 
-def wait_for(condition, seconds=30):
+def wait_for(condition, seconds=30, pause=0.02):
     """Give the first true result. Servers that are not up yet count as a false one."""
     deadline = time.monotonic() + seconds
     while True:
@@ -39,7 +39,7 @@ def wait_for(condition, seconds=30):
         except (OSError, psycopg.OperationalError) as error:
             result = error
         assert time.monotonic() < deadline, f"still {result!r} after {seconds} s"
-        time.sleep(0.02)
+        time.sleep(pause)
 
 
 def start_nats(folder, config=""):
@@ -151,7 +151,7 @@ class Wire:
         )
         self.subscribe(inbox)
         self.send(b"PUB %s %s %d\r\n%s\r\n" % (subject.encode(), inbox.encode(), len(payload), payload))
-        return wait_for(lambda: self.send(b"") or [body for to, body in self._messages if to == inbox])[0]
+        return wait_for(lambda: self.send(b"") or [body for to, body in self._messages if to == inbox], pause=1e-4)[0]
 
     def close(self):
         self._file.close()
