@@ -6,6 +6,7 @@ import json
 import statistics
 import subprocess
 import time
+import warnings
 
 import aiohttp
 import numpy as np
@@ -15,11 +16,15 @@ from bench.reads import fill
 from bench.stage import PATIENT_BROKER, stage
 from lanes.units import MINUTE, SECOND
 from tests import rig
-from ticklane import Client
+from ticklane import Client, GapWarning
 
 ONE, FEW = "x:S0000000", "x:S00000??"
 READS = {
-    "last": ("last", {"series": ONE}, "select price from ticks where symbol = 'S0000000' order by time desc limit 1"),
+    "last": (
+        "last",
+        {"series": ONE},
+        "select price from ticks where symbol = 'S0000000' order by time desc limit 1",
+    ),
     "last of 100": ("last", {"match": FEW}, None),
     "asof": ("asof", {"series": ONE, "at": "{at}"}, None),
     "1,000 ticks": (
@@ -99,6 +104,7 @@ def measure(series, ticks):
 WAYS = ("HTTP", "NATS", "/ws", "Client", "SQL", "command")
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", GapWarning)
     print(f"ticklane --help: {median_ms(lambda: subprocess.run([rig.TICKLANE, '--help'], capture_output=True)):.0f} ms")
     measure(100, 100_000)
     measure(100_000, 10_000_000)

@@ -192,7 +192,8 @@ def size():
 
         def bytes_each():
             client.command(f"optimize table {client.table} final")
-            sizes = """select sum(bytes_on_disk) / sum(rows), sumIf(bytes_on_disk, rows > 1000) / sumIf(rows, rows > 1000),
+            sizes = """select sum(bytes_on_disk) / sum(rows),
+                sumIf(bytes_on_disk, rows > 1000) / sumIf(rows, rows > 1000),
                 countIf(rows <= 1000) from system.parts where active and table = 'tick_rows'"""
             every, dense, sparse = (column[0].as_py() for column in client.query(sizes).columns)
             return f"{every:.1f} bytes; {dense:.1f} without the {sparse} days that have at most 1,000 ticks"

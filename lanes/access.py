@@ -9,7 +9,7 @@ from contextvars import ContextVar
 
 from msgspec import Struct
 
-from lanes.names import NAME, NAME_RULE, any_of
+from lanes.names import NAME, NAME_RULE, any_of, literal_start
 
 PARTIES_MAX, ROUTES_MAX = 10_000, 50_000
 # A token's role is one of these, or a party.
@@ -75,7 +75,7 @@ class Access:
         self._whole, self._by_start = defaultdict[str, set[str]](set), dict[str, dict[str, set[str]]]()
         for party, patterns in self.routes.items():
             for pattern in patterns:
-                if (start := pattern.partition("*")[0].partition("?")[0]) == pattern:
+                if (start := literal_start(pattern)) == pattern:
                     self._whole[pattern].add(party)
                 else:
                     self._by_start.setdefault(start, {}).setdefault(pattern, set()).add(party)

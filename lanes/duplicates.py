@@ -1,12 +1,13 @@
 """Duplicates: ticks with a seq, and the same series, point, seq, millisecond, price, bid and ask as an earlier one."""
 
+import bisect
 import secrets
 from typing import Any
 
 import numpy as np
 
 from lanes.kernel import AHEAD, Bools, Int32s, Int64s, Records, inline, kernel, mix, prefetch, slot_ahead
-from lanes.tick import ASK, BID, NO_SEQ, PRICE, Ticks, join
+from lanes.tick import ASK, BID, NEVER, NO_SEQ, PRICE, Ticks, join
 from lanes.units import MS
 
 # The newest millisecond and the greatest seq that a slot has had.
@@ -14,6 +15,7 @@ MARK = np.dtype([("ms", "i8"), ("seq", "i8"), ("set", "i8")])
 # Fingerprints of about the last million ticks, eight to a cache line.
 _RECENT_BUCKETS = 1 << 17
 _WAYS = 8
+_EDGES_MAX = 256
 
 
 @inline
@@ -104,11 +106,33 @@ class Written:
 
     def __init__(self, capacity: int) -> None:
         self._marks = np.zeros(capacity, MARK)
+        # The milliseconds that batches have covered, as starts and ends in turn. A backlog lies between them.
+        self._edges = [NEVER, NEVER + 1]
 
-    def suspects(self, ticks: Ticks, floor_ns: int) -> Ticks:
-        """Give the ticks that may have a twin. `floor_ns` is the newest time that others may have written."""
-        found = np.empty(len(ticks), np.int64)
-        return ticks.take(found[: _list_suspects(ticks, self._marks, floor_ns // MS, found)])
+    def suspects(self, ticks: Ticks, floor_ns: int) -> Ticks | None:
+        """Give the ticks whose twin may be stored, or None if none has a twin even among these.
+
+        `floor_ns` is the newest time that others may have written.
+        """
+        found, floor_ms, times = np.empty(len(ticks), np.int64), floor_ns // MS, ticks["time"]
+        suspects = None
+        if count := _list_suspects(ticks, self._marks, floor_ms, found):
+            ms = times[found[:count]] // MS
+            suspects = ticks.take(
+                found[:count][(np.searchsorted(self._edges, ms, "right") % 2 == 1) | (ms <= floor_ms)]
+            )
+        if len(ticks):
+            self._cover(int(times.min()) // MS, int(times.max()) // MS + 1)
+        return suspects
+
+    def _cover(self, start: int, end: int) -> None:
+        edges = self._edges
+        first, last = bisect.bisect_left(edges, start), bisect.bisect_right(edges, end)
+        edges[first:last] = [start] * (first % 2 == 0) + [end] * (last % 2 == 0)
+        if len(edges) > _EDGES_MAX:
+            holes = np.array(edges[1:-1]).reshape(-1, 2)
+            widest = np.sort(np.argsort(holes[:, 0] // 2 - holes[:, 1] // 2)[: _EDGES_MAX // 4])
+            edges[1:-1] = holes[widest].ravel().tolist()
 
 
 @inline

@@ -3,11 +3,11 @@
 import hashlib
 import re
 from collections.abc import Iterable
-from urllib.parse import quote
 
 from lanes.limits import SOURCE_BYTES_MAX
 
 NAME = re.compile(rf"[A-Za-z0-9_-]{{1,{SOURCE_BYTES_MAX}}}")
+_UNSAFE = re.compile(r"[^A-Za-z0-9_-]+")
 NAME_RULE = f"1 to {SOURCE_BYTES_MAX} letters, digits, _ or -"
 # The start of text that a spreadsheet would run. In CSV it gets an apostrophe in front.
 FORMULA = r"^([-=+@\t\r])"
@@ -29,7 +29,7 @@ def series_id(series: str) -> int:
 def subject_tail(series: str) -> str:
     """Give `<source>.<symbol>`, the end of a series' live subject."""
     source, _, symbol = series.partition(":")
-    return f"{source}.{quote(symbol, safe='').replace('.', '%2E').replace('~', '%7E')}"
+    return f"{source}.{_UNSAFE.sub(lambda found: '%' + found[0].encode().hex('%').upper(), symbol)}"
 
 
 def any_of(patterns: Iterable[str]) -> re.Pattern[str]:
@@ -40,3 +40,8 @@ def any_of(patterns: Iterable[str]) -> re.Pattern[str]:
         # Atomic groups keep the work linear, however many stars there are.
         choices.append(first + "".join(f"(?>.*?{part})" for part in rest[:-1]) + "".join(f".*{p}" for p in rest[-1:]))
     return re.compile("|".join(choices) or "(?!)", re.DOTALL)
+
+
+def literal_start(pattern: str) -> str:
+    """Give the text before a pattern's first wildcard."""
+    return pattern.partition("*")[0].partition("?")[0]

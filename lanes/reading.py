@@ -71,7 +71,10 @@ class Archive(Protocol):
     """The store, as readers see it. Each method may raise ArchiveError."""
 
     def find(self, pattern: str, most: int, *, exact: bool = False) -> list[Listed]:
-        """List the series that match, by name. This and the next two give only what the READER sees."""
+        """List the series that match, by name. This and the next three give only what the READER sees."""
+
+    def names(self, series: str, most: int) -> list[str]:
+        """Give names that may be what a misspelt one meant."""
 
     def search(self, pattern: str, text: str, most: int) -> list[Listed]:
         """List the best of the series that match and have some text in their name or description, in any case."""

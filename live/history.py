@@ -19,7 +19,8 @@ from lanes.newest import ASK_SIDE, BID_SIDE, NEWEST, merge
 from lanes.notes import Gap
 from lanes.reading import Order, Query
 from lanes.table import STORE_TICKS
-from lanes.tick import ASK, ASK_SIZE, BID, BID_SIZE, SIDES, VALUES, Ticks, blank_ticks, in_order, join
+from lanes.tick import ASK, ASK_SIZE, BID, BID_SIZE, NO_SEQ, SIDES, VALUES, Ticks, blank_ticks, in_order, join
+from lanes.units import MS
 from live import asking
 from live.asking import bad
 from live.latest import newest_ticks
@@ -59,13 +60,19 @@ class Reader:
             self._passing[gap.reason] = self._passing.get(gap.reason, gap).widened(gap)
         if needs_store:
             parts = functools.reduce(operator.or_, map(plant.parts, slots := self.slots()))
-            stored = plant.archive.page(replace(query, slots=slots, parts=parts), most)[:most]
+            stored = plant.archive.page(query := replace(query, slots=slots, parts=parts), most)[:most]
         recent = recent.compress(replace(query, slots=self.slots()).selects(recent))
-        if len(stored) == most:
-            recent = recent.compress(recent["time"] <= stored["time"][-1])
+        last_ns = int(stored["time"][-1]) if len(stored) == most else query.to_ns - 1
+        recent = recent.compress(recent["time"] <= last_ns)
+        for ms in {from_ns // MS, last_ns // MS} if needs_store else ():
+            # The twin of a duplicate that only the store can recognise may lie just outside the page.
+            if (is_at_edge := (recent["time"] // MS == ms) & (recent["seq"] != NO_SEQ)).any():
+                twins = plant.archive.page(Query(query.slots, ms * MS, ms * MS + MS, parts=query.parts), _SCAN_ROWS)
+                twins = twins.compress(~np.isin(twins["arrival"], recent["arrival"]))
+                recent = recent.compress(~is_at_edge | firsts(twins, recent))
         if not len(recent):
             return stored
-        near = stored[stored["time"].searchsorted(recent["time"].min() - 10**6) :]
+        near = stored[stored["time"].searchsorted(recent["time"].min() - MS) :]
         if self.used_store:
             recent = recent.take(np.unique(recent["arrival"], return_index=True)[1])
             recent = recent.compress(~np.isin(recent["arrival"], near["arrival"]))

@@ -2,7 +2,7 @@
 
 import contextlib
 import difflib
-import heapq
+import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -16,7 +16,6 @@ from lanes.engine import Engine
 from lanes.grid import FIRST_NS, LAST_NS
 from lanes.kernel import Bools, Records, brief
 from lanes.loading import TICK_KINDS, Kind
-from lanes.names import any_of
 from lanes.newest import ANY
 from lanes.notes import Fill, Gap, unfilled
 from lanes.policy import Class
@@ -24,10 +23,11 @@ from lanes.reading import Archive, ArchiveError, Listed
 from lanes.table import Name
 from lanes.tick import SKEW_MAX_NS, TICK, Ticks, join
 from live.asking import ReadError, Span, Time, bad
+from live.listing import Listing, nearest
 
 _NO_TICKS: Ticks = np.empty(0, TICK)
 _PICK_ROWS = 20_000
-_SUGGESTIONS_FROM_MAX = 20_000
+_SUGGESTIONS_FROM_MAX = 2_000
 
 # Set while a read is answered for the series of one instance of a fleet.
 OWNER = ContextVar[str | None]("owner", default=None)
@@ -70,6 +70,10 @@ class Plant:
     _stored_firsts: dict[int, tuple[int, int | None]] = field(default_factory=dict)
     _fills: dict[int, tuple[int, list[Fill]]] = field(default_factory=dict)
     _learnt: dict[int, int] = field(default_factory=dict)
+    _listing: Listing = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._listing = Listing(self.engine.table)
 
     def may_wait(self) -> None:
         """Go on only on a thread, and within the read's time limit."""
@@ -121,12 +125,9 @@ class Plant:
             return self._afresh(head)
         if self.sees(series) and self.archive.find(series, 1, exact=True):
             return self._afresh(table.intern(Name(series, None)))
-        names = [found.series for found in self.archive.find("*", _SUGGESTIONS_FROM_MAX)]
+        names = self.archive.names(series, _SUGGESTIONS_FROM_MAX)
         names += [name.series for name in table.names[-_SUGGESTIONS_FROM_MAX:]]
-        spelled = {
-            part.casefold(): name for name in filter(self.sees, names) for part in (name, name.partition(":")[2])
-        }
-        near = dict.fromkeys(spelled[match] for match in difflib.get_close_matches(series.casefold(), spelled, 3))
+        near = nearest(series, filter(self.sees, names))
         advice = f"Did you mean {' or '.join(near)}?" if near else "A series is written source:symbol."
         raise ReadError(404, "unknown_series", f"series: there is no {series}. {advice}")
 
@@ -155,10 +156,8 @@ class Plant:
             # Memory has every series that has ticks, unless earlier runs or files have stored some.
             if self.has_past and not (is_exact and self.find(match) is not None):
                 raise
-        pattern, table = any_of([match]), self.engine.table
-        for name in [Name(match, None)] * (table.find(match) is not None) if is_exact else table.names[:]:
-            if name.point is None and name.series not in found and pattern.fullmatch(name.series):
-                found[name.series] = Listed(name.series, None, None)
+        in_memory = [match] * (self.find(match) is not None) if is_exact else self._listing.matching(match)
+        found |= {series: Listed(series, None, None) for series in in_memory if series not in found}
         if READER.get():
             found = {series: listed for series, listed in found.items() if self.sees(series)}
         if len(found) > most:
@@ -171,9 +170,8 @@ class Plant:
             return [listed for listed in self.archive.search(match, text, most) if self.sees(listed.series)]
         except ArchiveError:
             self.may_wait()
-        pattern, names = any_of([match]), (name.series for name in self.engine.table.names[:] if name.point is None)
-        found = (series for series in names if text.casefold() in series.casefold() and pattern.fullmatch(series))
-        return [Listed(series, None, None) for series in heapq.nsmallest(most, filter(self.sees, found))]
+        found = (series for series in self._listing.matching(match) if text.casefold() in series.casefold())
+        return [Listed(series, None, None) for series in itertools.islice(filter(self.sees, found), most)]
 
     def stored_first_ns(self, head: int) -> int:
         """Give a time before which earlier runs and files have stored nothing of a series."""

@@ -11,6 +11,7 @@ from lanes.candle import Candles
 from lanes.grid import Grid
 from lanes.kernel import Int64s, Records
 from lanes.loading import Entry, RejectGroup
+from lanes.names import NAME
 from lanes.notes import Fill, Gap
 from lanes.reading import ArchiveError, Listed, Query
 from lanes.table import SeriesTable
@@ -40,12 +41,29 @@ class StoreArchive:
 
     def find(self, pattern: str, most: int, *, exact: bool = False) -> list[Listed]:
         source, _, symbol = pattern.partition(":")
-        where = "(source, symbol) = (%(source)s, %(symbol)s)" if exact else "source || ':' || symbol like %(match)s"
+        where = "source || ':' || symbol like %(match)s"
+        if exact:
+            where = "(source, symbol) = (%(source)s, %(symbol)s)"
+        elif NAME.fullmatch(source) and symbol:
+            # The index can serve this spelling.
+            where, pattern = "source = %(source)s and symbol like %(match)s", symbol
         query = f"""select source || ':' || symbol collate "C", {_LISTED}
             from {_seen()} s where {where} order by 1 limit %(most)s"""
         parameters = {"source": source, "symbol": symbol, "match": views.like(pattern), "most": most}
         parameters["party"] = READER.get()
         return self._ask(lambda connection: [Listed(*row) for row in connection.execute(query, parameters)])
+
+    def names(self, series: str, most: int) -> list[str]:
+        symbol = series.partition(":")[2] or series
+        around = (
+            f"(select source || ':' || symbol from {_seen()} s where symbol {side} order by {way} limit %(most)s)"
+            for case in ("same", "upper", "lower")
+            for side, way in ((f">= %({case})s", "symbol"), (f"< %({case})s", "symbol desc"))
+        )
+        query = " union ".join(around)
+        parameters = {"same": symbol, "upper": symbol.upper(), "lower": symbol.lower()}
+        wanted = {**parameters, "most": most // 2, "party": READER.get()}
+        return self._ask(lambda connection: [name for (name,) in connection.execute(query, wanted)])
 
     def search(self, pattern: str, text: str, most: int) -> list[Listed]:
         query = f"""select name, {_LISTED}

@@ -8,9 +8,10 @@ import psycopg
 from psycopg.adapt import Dumper
 from psycopg.pq import Format
 
-from lanes.kernel import Bytes, Int64s, brief, constant
+from lanes.kernel import Bools, Bytes, Int64s, brief, constant, copy_bytes, inline, kernel
 from lanes.tick import NEVER
 
+COPY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 _HEADER = struct.Struct(">iiiii")
 _NAN_BITS = int(np.array(np.nan).view(np.int64))
 
@@ -29,17 +30,42 @@ for _kind, _info in _TYPES.items():
     psycopg.adapters.register_dumper(_kind, type("ArrayDumper", (Dumper,), _members))
 
 
+@inline
+def _put(word: int, is_float: bool, out: Bytes, at: int) -> int:
+    absent = np.isnan(np.int64(word).view(np.float64)) if is_float else word == NEVER
+    for i in range(4):
+        out[at + i] = 0xFF if absent else 8 * (i == 3)
+    for i in range(0 if absent else 8):
+        out[at + 4 + i] = word >> 56 - 8 * i
+    return at + (4 if absent else 12)
+
+
 @brief
 def _pack(words: Int64s, are_floats: bool, out: Bytes) -> int:
     at = 0
     for word in words:
-        absent = np.isnan(np.int64(word).view(np.float64)) if are_floats else word == NEVER
-        for i in range(4):
-            out[at + i] = 0xFF if absent else 8 * (i == 3)
-        for i in range(0 if absent else 8):
-            out[at + 4 + i] = word >> 56 - 8 * i
-        at += 4 if absent else 12
+        at = _put(word, are_floats, out, at)
     return at
+
+
+@kernel
+def _pack_rows(words: Int64s, are_floats: Bools, starts: Bytes, ends: Int64s, which: Int64s, out: Bytes) -> int:
+    at = 0
+    for row in range(len(which)):
+        at = copy_bytes(starts, ends[which[row]], ends[which[row] + 1], out, at)
+        for column in range(len(words)):
+            at = _put(words[column, row], are_floats[column], out, at)
+    return at
+
+
+def copy_rows(columns: list[Any], texts: list[str], which: Int64s) -> bytes:
+    """Give binary COPY data. Each row has one of some texts, and then int8 and float8 columns."""
+    starts = [struct.pack(">hi", len(columns) + 1, len(encoded)) + encoded for encoded in map(str.encode, texts)]
+    words, ends = np.array([column.view(np.int64) for column in columns]), np.cumsum([0, *map(len, starts)])
+    out = np.empty(12 * words.size + max(map(len, starts)) * len(which), np.uint8)
+    are_floats = np.array([column.dtype.kind == "f" for column in columns])
+    size = _pack_rows(words, are_floats, constant(b"".join(starts)), ends, which, out)
+    return b"".join([COPY_HEADER, out[:size].data, b"\xff\xff"])
 
 
 def array(values: Any) -> Integers | Floats:

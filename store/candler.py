@@ -18,7 +18,7 @@ from store.schema import Connection
 
 # Waiting candles are saved after this long, plus some time for each, so that saving takes about a tenth of a writer.
 _WAIT_NS, _WAIT_PER_CANDLE_NS = 2 * SECOND, 100_000
-_SAVE_ROWS_MAX = 6_000
+_SAVE_ROWS_MAX, _COPY_ROWS_MIN = 6_000, 100
 
 
 @dataclass(slots=True)
@@ -32,6 +32,8 @@ class _Draft:
     marked: Int64s
     today: int
     unsaved_from_ns: int = LATEST
+    # The candles that this batch has begun.
+    are_new: Bools | None = None
     refolded: list[int] = field(default_factory=list)
     carried: dict[int, bool] = field(default_factory=dict)
 
@@ -85,6 +87,7 @@ class Candler:
         self._settle_rivals(candles, unsaved_ns, late)
         cells = [candles["slot"][displaces] * 2 + candles["start"][displaces] // MINUTE % 2, late * 2, late * 2 + 1]
         draft = _Draft(candles, unsaved_ns, states, np.concatenate(cells), np.empty(0, np.int64), now_ns // DAY)
+        draft.are_new = before["arrivals"] == NEVER
         self._plan_saving(draft, now_ns, save=save)
         self._write(connection, draft)
         for slot in late.tolist():
@@ -209,9 +212,16 @@ class Candler:
         if not len(cells) and draft.unsaved_ns.all():
             return
         cells = draft.saved_cells = np.unique(cells[memory.info["unsaved"][cells // 2, cells % 2] != 0])
-        both = join([draft.candles.compress(draft.unsaved_ns == 0), memory.cells.reshape(-1).take(cells)])
+        is_due = draft.unsaved_ns == 0
+        both = join([draft.candles.compress(is_due), memory.cells.reshape(-1).take(cells)])
         if len(both := both.take(number(both["slot"], both["start"])[1])):
-            minutes.save(connection, table, both)
+            # The batch's own candles come first, and are all different.
+            are_new = np.zeros(len(both), np.bool_)
+            if draft.are_new is not None and np.count_nonzero(draft.are_new & is_due) >= _COPY_ROWS_MIN:
+                are_new[: np.count_nonzero(is_due)] = draft.are_new[is_due]
+                minutes.save(connection, table, both.compress(are_new), are_new=True)
+            if not are_new.all():
+                minutes.save(connection, table, both.compress(~are_new))
             # Today is never rolled, so its mark is still there.
             is_today = both["start"] // DAY == draft.today
             if len(new := both.compress(~is_today | (self._marked_day[both["slot"]] != draft.today))):

@@ -9,13 +9,12 @@ from lanes.kernel import AHEAD, Bytes, Int64s, Records, copy_bytes, inline, kern
 from lanes.limits import POINT_BYTES_MAX
 from lanes.table import SeriesTable, text_span
 from lanes.tick import BUY, NO_SEQ, VALUE_COUNT, VALUES, Ticks
-from store.arrays import YEAR_2000_US
+from store.arrays import COPY_HEADER, YEAR_2000_US
 from store.schema import TICKS
 
 # Only the columns that a batch uses are sent. These are the ones that it may leave out, by their bit.
 _OPTIONAL = (*VALUES, "seq", "nanos", "buy", "point")
 _SEQ, _NANOS, _BUY, _POINT = (1 << bit for bit in range(VALUE_COUNT, len(_OPTIONAL)))
-_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 _ROW_BYTES_MAX = 2 + 12 * (3 + len(_OPTIONAL)) + POINT_BYTES_MAX
 _INDEX_BITS = 20
 ROWS_MAX = 1 << _INDEX_BITS
@@ -104,8 +103,8 @@ class Encoder:
         assert rows_max <= ROWS_MAX
         self._table = table
         self._rows_max = rows_max
-        self._out = np.empty(len(_HEADER) + rows_max * _ROW_BYTES_MAX + 2, np.uint8)
-        self._out[: len(_HEADER)] = np.frombuffer(_HEADER, np.uint8)
+        self._out = np.empty(len(COPY_HEADER) + rows_max * _ROW_BYTES_MAX + 2, np.uint8)
+        self._out[: len(COPY_HEADER)] = np.frombuffer(COPY_HEADER, np.uint8)
 
     def encode(self, ticks: Ticks) -> Encoded:
         """Encode ticks in the order of the index, which PostgreSQL then fills one page at a time."""
@@ -113,5 +112,5 @@ class Encoder:
         table, keys = self._table, np.empty(len(ticks), np.int64)
         used = _survey(ticks, table.slots, keys)
         keys.sort()
-        end = _encode(ticks, keys, table.slots, table.text, used, 3 + used.bit_count(), self._out, len(_HEADER))
+        end = _encode(ticks, keys, table.slots, table.text, used, 3 + used.bit_count(), self._out, len(COPY_HEADER))
         return Encoded(_columns(used), memoryview(self._out)[:end])

@@ -1,10 +1,23 @@
 """The tables of one-minute candles, and of each slot's parts."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
+from psycopg.errors import UniqueViolation
 
-from lanes.candle import FLOATS, INTEGERS, ONE_SIDED, QUOTED, Candles, blank_candles, blank_states, fold, total_state
+from lanes.candle import (
+    FLOATS,
+    INTEGERS,
+    ONE_SIDED,
+    QUOTED,
+    Candles,
+    blank_candles,
+    blank_states,
+    fold,
+    number,
+    total_state,
+)
 from lanes.grid import FIRST_NS, minute_of
 from lanes.kernel import Int64s, Records
 from lanes.newest import TOTAL
@@ -13,7 +26,7 @@ from lanes.table import Name, SeriesTable
 from lanes.tick import NEVER, TOTAL_VOLUME, in_order
 from lanes.units import DAY, MINUTE
 from store import ticks
-from store.arrays import aggregates, array, unpack
+from store.arrays import aggregates, array, copy_rows, unpack
 from store.schema import Connection
 
 _COLUMNS = (*FLOATS, *INTEGERS)
@@ -69,12 +82,26 @@ def key(table: SeriesTable, slot: int) -> tuple[int, str]:
     return int(table.slots["id"][slot]), table.names[slot].point or ""
 
 
-def save(connection: Connection, table: SeriesTable, candles: Candles) -> None:
-    """Write whole candles. Columns that none of them uses are left out, which halves the cost for a plain feed."""
+def save(connection: Connection, table: SeriesTable, candles: Candles, *, are_new: bool = False) -> None:
+    """Write whole candles. Columns that none of them uses are left out, which halves the cost for a plain feed.
+
+    Many that `are_new` go by COPY, which is three times as fast.
+    """
     candles = candles.take(np.argsort(table.slots["id"][candles["slot"]], kind="stable"))
     columns = {name: candles["floats"][:, i] for i, name in enumerate(FLOATS)}
     used = {name: values for name, values in columns.items() if not np.isnan(values).all()}
     used |= {name: values for i, name in enumerate(INTEGERS) if ((values := candles["integers"][:, i]) > NEVER).any()}
+    if are_new:
+        slots, which = np.unique(candles["slot"], return_inverse=True)
+        points, keys = [table.names[slot].point or "" for slot in slots.tolist()], table.slots["id"][slots][which]
+        statement = (
+            f"copy ticklane_private.minutes (point, series, start_ns, {', '.join(used)}) from stdin (format binary)"
+        )
+        # After a failover, the store may have a candle that memory has not heard of.
+        with contextlib.suppress(UniqueViolation):
+            with connection.transaction(), connection.cursor().copy(statement) as copy:
+                copy.write(copy_rows([keys, candles["start"], *used.values()], points, which))
+            return
     connection.execute(
         f"""insert into ticklane_private.minutes (series, point, start_ns, {", ".join(used)})
         select * from unnest(%s, %s::text[], %s{", %s" * len(used)}) on conflict (series, point, start_ns)
@@ -84,10 +111,11 @@ def save(connection: Connection, table: SeriesTable, candles: Candles) -> None:
 
 
 def mark_unrolled(connection: Connection, table: SeriesTable, slots: Any, starts: Any) -> None:
+    firsts = number(slots, days := starts // DAY)[1]
     connection.execute(
         """insert into ticklane_private.unrolled (series, point, day)
-        select distinct * from unnest(%s, %s::text[], %s) order by 1 on conflict do nothing""",
-        [*ticks.names(table, slots)[1:], array(starts // DAY)],
+        select * from unnest(%s, %s::text[], %s) order by 1 on conflict do nothing""",
+        [*ticks.names(table, slots[firsts])[1:], array(days[firsts])],
     )
 
 
@@ -112,7 +140,7 @@ def state_before(connection: Connection, table: SeriesTable, slot: int, parts: i
 def read_parts(connection: Connection, table: SeriesTable, heads: Int64s) -> dict[int, int]:
     """Give the parts of each stored slot of some series, adding their points to the table."""
     query = """select n.head, point, parts from unnest(%s, %s) as n (head, series)
-        join ticklane_private.points using (series)"""
+        cross join lateral (select * from ticklane_private.points where series = n.series offset 0) as own"""
     rows = connection.execute(query, [array(heads), array(table.slots["id"][heads])])
     return {
         table.intern(Name(table.names[head].series, point)) if point else head: parts for head, point, parts in rows

@@ -296,9 +296,9 @@ class TimescaleSink:
 
     def _drop_duplicates(self, connection: Connection, ticks: Ticks, batch: Batch) -> Bools | None:
         suspects = self._written.suspects(ticks, self._floor_ns)
-        if batch.checked or not len(suspects):
+        if batch.checked or suspects is None:
             return None
-        return firsts(twins.fetch_near(connection, self._table, suspects), ticks)
+        return firsts(twins.fetch_near(connection, self._table, suspects) if len(suspects) else suspects, ticks)
 
     def _copy(self, connection: Connection, ticks: Ticks) -> None:
         encoded = self._encoder.encode(ticks)

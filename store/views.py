@@ -68,6 +68,10 @@ def _definitions(*, confined: bool, in_clickhouse: bool) -> dict[str, str]:
     status = f"coalesce({STATUS}, {moving}) as status"
     owner = f"case when {is_free} then coalesce({assigned('owner')}, {lone}) end as owner"
     bar = "c.open; c.high; c.low; c.close; c.volume; c.count"
+    candle = """ticklane_private.to_time(c.start_ns) as time, c.start_ns as time_ns, s.source, s.symbol,
+        nullif(c.point, '') as point"""
+    imported = f"""{candle}, case c.kind when 0 then 'trade' else 'mid' end as "of", {shown(bar, "c.series")}"""
+    imported_rows = f"from ticklane_private.bars c join {series} s on s.id = c.series"
     return {
         "ticks": f"""select t.time, ticklane_private.to_ns(t.time, t.nanos) as time_ns, s.source, s.symbol, t.point,
                 {shown(values, "t.series")}
@@ -76,26 +80,21 @@ def _definitions(*, confined: bool, in_clickhouse: bool) -> dict[str, str]:
         "series": f"""select source || ':' || symbol as series, source, symbol, class, subject,
                 {shown(f"{seen}; s.description; s.tick_size; {status}; {owner}; {RATE} as rate; s.metadata")}
             from {series} s""",
-        "candles": f"""select ticklane_private.to_time(c.start_ns) as time, c.start_ns as time_ns, s.source, s.symbol,
-                nullif(c.point, '') as point, c."of", {shown(bar, "c.series")}
+        # The series are joined inside each half, where a condition on them can choose the index.
+        "candles": f"""select {candle}, c."of", {shown(bar, "c.series")}
             from (
                 select m.series, m.point, m.start_ns, k.* from ticklane_private.minutes m cross join lateral (values
                     ('trade', trade_open, trade_high, trade_low, trade_close, coalesce(risen, sized, 0), trade_count),
                     ('mid', mid_open, mid_high, mid_low, mid_close, 0, mid_count)
                 ) as k ("of", open, high, low, close, volume, count)
                 where k.count > 0
-                union all
-                select series, point, start_ns, case kind when 0 then 'trade' else 'mid' end,
-                    open, high, low, close, volume, count
-                from ticklane_private.bars b where not daily and not exists (select from ticklane_private.minutes m
-                    where (m.series, m.point, m.start_ns) = (b.series, b.point, b.start_ns)
-                        and case b.kind when 0 then m.trade_count else m.mid_count end > 0)
-            ) c join {series} s on s.id = c.series""",
-        "bars": f"""select ticklane_private.to_time(b.start_ns) as time, b.start_ns as time_ns, s.source, s.symbol,
-                nullif(b.point, '') as point, case b.kind when 0 then 'trade' else 'mid' end as "of",
-                {shown(bar.replace("c.", "b."), "b.series")},
-                case when b.daily then '1d' else '1m' end as "interval"
-            from ticklane_private.bars b join {series} s on s.id = b.series""",
+            ) c join {series} s on s.id = c.series
+            union all
+            select {imported} {imported_rows}
+            where not daily and not exists (select from ticklane_private.minutes m
+                where (m.series, m.point, m.start_ns) = (c.series, c.point, c.start_ns)
+                    and case c.kind when 0 then m.trade_count else m.mid_count end > 0)""",
+        "bars": f"""select {imported}, case when daily then '1d' else '1m' end as "interval" {imported_rows}""",
         # "to" is rounded up, so that it stays past the last missing tick. A part of a gap is left out once it is
         # filled for every series that it concerns. A count over several series would tell a party of the others.
         "gaps": f"""select ticklane_private.to_time(from_ns) as "from", ticklane_private.to_time(to_ns + 999) as "to",

@@ -4,7 +4,7 @@ import itertools
 import time
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from lanes.units import MS, SECOND
@@ -15,7 +15,8 @@ pytestmark = pytest.mark.usefixtures("each_tick_store")
 
 CONFIG = "[class.default]\nwindow_ticks = 4"
 offsets = st.one_of(st.integers(0, 6), st.integers(0, 3_000), st.sampled_from([-3600 * SECOND, MS]))
-contents = st.sampled_from([{"price": 1}, {"price": 2, "seq": 1}, {"price": 2, "seq": 0}, {"bid": 1}, {"ask_size": 0}])
+SEQ_0, SEQ_1 = {"price": 2, "seq": 0}, {"price": 2, "seq": 1}
+contents = st.sampled_from([{"price": 1}, SEQ_1, SEQ_0, {"bid": 1}, {"ask_size": 0}])
 batches = st.lists(st.tuples(st.sampled_from([None, None, "5Y"]), offsets, contents), min_size=1, max_size=25)
 reads = st.tuples(
     offsets, offsets, st.integers(1, 30), st.sampled_from([None, "trades", "quotes", "with_quotes"]), st.booleans()
@@ -41,8 +42,9 @@ def test_reads_join_memory_and_the_store_with_no_tick_missing_or_doubled(store, 
 
     @settings(max_examples=15 if ticks_store(store) else 80)
     @given(steps)
+    @example([[(None, 0, SEQ_0)], "restart", [(None, 0, SEQ_1), (None, 0, SEQ_0)], (0, 0, 1, None, False)])
     def check(steps):
-        symbol, sent, keys, now = next(symbols), [], set(), time.time_ns() // MS * MS + MS
+        symbol, sent, keys, now = next(symbols), [], {}, time.time_ns() // MS * MS + MS
         running = Stepped(store, tmp_path, CONFIG, series_max=100, window_bytes=5_000)
         running.write()
         try:
@@ -51,12 +53,10 @@ def test_reads_join_memory_and_the_store_with_no_tick_missing_or_doubled(store, 
                     ticks = []
                     for point, offset, content in step:
                         serial = {"total_volume": len(sent)} | ({"bid_size": len(sent) + 1} if "bid" in content else {})
-                        ticks.append(
-                            tick := {"symbol": symbol, "point": point, "time": now + offset} | content | serial
-                        )
+                        tick = {"symbol": symbol, "point": point, "time": now + offset} | content | serial
                         if (key := (point, tick["time"] // MS, tick.get("seq", len(sent) + 9))) not in keys:
-                            keys.add(key)
-                            sent.append(tick)
+                            sent.append(keys.setdefault(key, tick))
+                        ticks.append(keys[key])
                     running.receive(ticks)
                 elif step == "evict":
                     running.receive([{"symbol": f"other{n % 5}", "price": 1, "time": now} for n in range(60)])

@@ -23,7 +23,7 @@ from live.copies import Copier
 from live.frames import Framer
 from live.history import with_quotes
 from live.plant import pick
-from store.arrays import array, unpack
+from store.arrays import array, copy_rows, unpack
 from store.copy import Encoder
 from ticklane.settings import parse
 
@@ -55,7 +55,8 @@ def warm_up() -> None:
     engine.conflator.forget(np.zeros(1, np.int64), 0, 0)
     Sieve([Assignment("a")], "b").wanted(scanned.data, scanned.messages)
     engine.unsafe_since(now_ns)
-    firsts(Written(16).suspects(ticks, now_ns), ticks)
+    Written(16).suspects(ticks, now_ns)
+    firsts(ticks, ticks)
     Encoder(engine.table, 16).encode(ticks)
     _warm_candles(engine, ticks, now_ns)
 
@@ -73,6 +74,7 @@ def _warm_candles(engine: Engine, ticks: Ticks, now_ns: int) -> None:
         candles, engine.minutes.sort_out(ticks, rows, candles, candles["start"].copy(), now_ns, engine.table)[0], states
     )
     roll(to_bars(candles, 0), Grid(engine.table.policy.default.session, Interval(1, "m")).starts(candles["start"]))
+    copy_rows([ticks["time"]], [""], np.zeros(len(ticks), np.int64))
     unpack(array(ticks["time"]))
     engine.window.read(0, now_ns)
     newest_of(ticks)
