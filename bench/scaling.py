@@ -3,9 +3,11 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import os
 import random
 import signal
 import time
+from pathlib import Path
 
 import nats
 import psycopg
@@ -15,6 +17,7 @@ from bench.compare import medians
 from bench.stage import PATIENT_BROKER, burst, run, show, stage
 from bench.ticks import records
 from store.clickhouse_table import Client, parse, to_arrow
+from store.sink import INSERT_ROWS_MAX
 from tests import fleet, rig
 from tests.support import make_engine
 
@@ -121,7 +124,9 @@ def direct_rate(threads):
         clients = list(map(Client, clients))
         clients[0].command(f"drop table if exists {clients[0].table} sync")
         clients[0].create("bench")
-        tables = [to_arrow(engine.table, ticks[at : at + 100_000], at) for at in range(0, TICKS, 100_000)]
+        tables = [
+            to_arrow(engine.table, ticks[at : at + INSERT_ROWS_MAX], at) for at in range(0, TICKS, INSERT_ROWS_MAX)
+        ]
 
         def insert(number):
             for at in range(number, len(tables), threads):
@@ -135,7 +140,7 @@ def direct_rate(threads):
 
 
 def arrow():
-    """10M ticks as Arrow batches into embedded ClickHouse, beside inserting ready Arrow tables of 100,000"""
+    """10M ticks as Arrow batches into embedded ClickHouse, beside inserting ready Arrow tables of the size that it makes"""
 
     def own():
         with stage(PATIENT_BROKER) as servers, contextlib.closing(rig.Wire(servers.broker.url)) as wire:
@@ -159,6 +164,35 @@ def load():
 
     rate, other = medians({"ClickHouse": own, "TimescaleDB": lambda: files.load_rate(path)[0]})
     show("ratio", f"{rate / other:.2f}x")
+
+
+def cpu_s(program):
+    total = 0
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            name, _, fields = path.read_text().rpartition(")")
+            total += sum(map(int, fields.split()[11:13])) * name.endswith(f"({program}")
+    return total / os.sysconf("SC_CLK_TCK")
+
+
+def cost():
+    """CPU time for each tick, in microseconds: the daemon, the broker and PostgreSQL"""
+    batches = {"encoding": "arrow", "batch": 10_000}
+    for title, store, ticks, shape in (
+        ("30,000 JSON messages a second", "postgres", 600_000, None),
+        ("a burst of JSON messages", "postgres", 2_000_000, {}),
+        ("Arrow batches", "postgres", TICKS, batches),
+        ("Arrow batches, with ClickHouse inside the daemon", "clickhouse", TICKS, batches),
+        ("Arrow batches, not stored", "none", TICKS, batches),
+    ):
+        with stage(PATIENT_BROKER) as servers, contextlib.closing(rig.Wire(servers.broker.url)) as wire:
+            configs = {"postgres": "", "clickhouse": embedded(servers), "none": 'class.default.store = "none"'}
+            daemon, data = servers.daemon(configs[store]), shape is not None and burst(ticks, **shape)
+            before = daemon.cpu_s, cpu_s("nats-server"), cpu_s("postgres")
+            wire.send(data) if data else servers.inject(seconds=20)
+            daemon.settle(ticks, 300)
+            after = daemon.cpu_s, cpu_s("nats-server"), cpu_s("postgres")
+            show(title, [round((end - start) * 1e6 / ticks, 2) for start, end in zip(before, after, strict=True)])
 
 
 SAMPLES = {
@@ -212,4 +246,4 @@ def size():
 
 
 if __name__ == "__main__":
-    run([moves, faults, size, arrow, load])
+    run([moves, faults, size, arrow, load, cost])

@@ -14,6 +14,8 @@ from store.ticks import Removal, Removed
 
 # Larger batches copy faster, and only a backlog makes them. One of this size commits in about a quarter of a second.
 BATCH_ROWS_MAX = 100_000
+# ClickHouse takes that many in the same time, and has fewer parts to merge.
+INSERT_ROWS_MAX = 300_000
 
 # A transaction locks each chunk that it touches, and PostgreSQL's table of locks is small.
 BATCH_DAYS_MAX = 32
@@ -38,6 +40,7 @@ class Sink(Protocol):
 
     # How long to wait after a batch, unless a large one is ready.
     pause_s: float
+    rows_max: int
 
     def open(self) -> bool:
         """Connect, and tell whether a batch that was staged has been committed. If not, it never will be."""

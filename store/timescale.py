@@ -30,7 +30,7 @@ from store.inserts import Inserter
 from store.levels import Roller
 from store.rejects import revise, save_rejects
 from store.schema import TICKS, Connection, add_partitions, chunk_of, is_partitioned, may_compress
-from store.sink import BATCH_ROWS_MAX, FILES, REPLAY, SAVE_CANDLES, Outcome, days_of
+from store.sink import BATCH_ROWS_MAX, FILES, INSERT_ROWS_MAX, REPLAY, SAVE_CANDLES, Outcome, days_of
 from store.ticks import Removal, Removed, remove
 
 log = logging.getLogger("ticklane")
@@ -74,7 +74,7 @@ class TimescaleSink:
         self._plan: fleet.Written | None = None
         other = self.session.clickhouse
         self._inserter = Inserter(engine.table, other, database.who.instance) if other else None
-        self.pause_s = _INSERT_PAUSE_S if other else 0
+        self.pause_s, self.rows_max = (_INSERT_PAUSE_S, INSERT_ROWS_MAX) if other else (0, BATCH_ROWS_MAX)
 
     @property
     def has_unsaved(self) -> bool:

@@ -44,9 +44,9 @@ class _Work:
     stored: list[Bools] = field(default_factory=list)
 
 
-def first_part(batch: Batch) -> Batch:
+def first_part(batch: Batch, rows_max: int = BATCH_ROWS_MAX) -> Batch:
     """Give as much of a batch's start as one transaction should hold."""
-    count = min(len(batch.ticks), BATCH_ROWS_MAX)
+    count = min(len(batch.ticks), rows_max)
     if len(days_of(batch.ticks[:count])) > BATCH_DAYS_MAX:
         count = int(np.sort(np.unique(batch.ticks["time"][:count] // DAY, return_index=True)[1])[BATCH_DAYS_MAX])
     if count == len(batch.ticks):
@@ -202,7 +202,7 @@ class Writer:
             if not len(ticks):
                 self._account(Outcome(np.zeros(0, np.bool_), []))
                 return
-        part = first_part(work.batch)
+        part = first_part(work.batch, self._sink.rows_max)
         self._is_saving &= not len(part.ticks)
         self._staged = self._sink.stage(part, foreign=bool(work.file and work.file.share != self._lane.share))
         self._sink.commit()
@@ -210,7 +210,7 @@ class Writer:
         lag_ns = now_ns - int(part.ticks["arrival"][0]) if len(part.ticks) and work.origin != "files" else 0
         if work.origin == "files":
             fitting = len(part.ticks) * _LOAD_TURN_NS // max(now_ns - self._began_ns, 1)
-            self._load_rows = max(min(fitting, 2 * self._load_rows, BATCH_ROWS_MAX), _LOAD_ROWS_MIN)
+            self._load_rows = max(min(fitting, 2 * self._load_rows, self._sink.rows_max), _LOAD_ROWS_MIN)
         elif len(part.ticks):
             self._fed_ns = now_ns
         self._lane.meter.wrote(len(part.ticks), busy_ns=now_ns - self._began_ns, lag_ns=lag_ns)
@@ -247,7 +247,7 @@ class Writer:
         return None
 
     def _from_ring(self) -> _Work | None:
-        return self._in_memory(self._lane.take("writer", BATCH_ROWS_MAX)) if len(self._lane.ring) else None
+        return self._in_memory(self._lane.take("writer", self._sink.rows_max)) if len(self._lane.ring) else None
 
     def _in_memory(self, ticks: Ticks) -> _Work:
         return _Work(_perishable(ticks, self._lane.share, lambda _: self._lane.release("writer")), "ring")
@@ -260,7 +260,7 @@ class Writer:
                 continue
             if batches and (
                 (batch.lease, batch.flip) != (batches[0].lease, batches[0].flip)
-                or rows + len(batch.ticks) > BATCH_ROWS_MAX
+                or rows + len(batch.ticks) > self._sink.rows_max
             ):
                 break
             batches.append(batch)
@@ -272,11 +272,12 @@ class Writer:
     def _from_files(self) -> _Work | None:
         queue, engine = self._lane.loads, self._engine
         is_alone = self._began_ns - self._fed_ns > _STALL_NS
-        most = min(4 * self._load_rows, BATCH_ROWS_MAX) if is_alone else self._load_rows
+        most = min(4 * self._load_rows, self._sink.rows_max) if is_alone else self._load_rows
         if len(self._lane.ring) >= BATCH_ROWS_MAX or not (pieces := queue.take(most)):
             return None
         ticks, positions = join([piece.ticks for piece in pieces]), np.concatenate([p.positions for p in pieces])
-        batch = first_part(Batch(ticks=ticks, input=FILES, positions=positions, end=0, checked=pieces[0].checked))
+        batch = Batch(ticks=ticks, input=FILES, positions=positions, end=0, checked=pieces[0].checked)
+        batch = first_part(batch, most)
         count = len(batch.ticks)
         queue.give_back(Piece(ticks[count:], positions[count:], batch.checked))
 
