@@ -140,7 +140,7 @@ def direct_rate(threads):
 
 
 def arrow():
-    """10M ticks as Arrow batches into embedded ClickHouse, beside inserting ready Arrow tables of the size that it makes"""
+    """10M ticks as Arrow batches into embedded ClickHouse, beside inserting such Arrow tables directly"""
 
     def own():
         with stage(PATIENT_BROKER) as servers, contextlib.closing(rig.Wire(servers.broker.url)) as wire:

@@ -74,7 +74,8 @@ class TimescaleSink:
         self._plan: fleet.Written | None = None
         other = self.session.clickhouse
         self._inserter = Inserter(engine.table, other, database.who.instance) if other else None
-        self.pause_s, self.rows_max = (_INSERT_PAUSE_S, INSERT_ROWS_MAX) if other else (0, BATCH_ROWS_MAX)
+        self.pause_s = _INSERT_PAUSE_S if other else 0
+        self.rows_max = INSERT_ROWS_MAX if other else BATCH_ROWS_MAX
 
     @property
     def has_unsaved(self) -> bool:
