@@ -170,9 +170,11 @@ class Session:
         with self._lock:
             self._connection, self._socket = connection, socket.socket(fileno=os.dup(connection.fileno()))
         self.expect_reply()
-        # Upstream data is deleted once a commit returns, so a commit has to be real.
+        # Upstream data is deleted once a commit returns, so a commit has to be real. A bitmap scan loses the
+        # index's order, and cannot stop at the end of a page.
         connection.execute(
-            """set jit = off; set statement_timeout = 0; set default_transaction_isolation = 'read committed';
+            """set jit = off; set enable_bitmapscan = off; set statement_timeout = 0;
+            set default_transaction_isolation = 'read committed';
             select set_config('synchronous_commit', 'local', false)
             where current_setting('synchronous_commit') = 'off'"""
         )

@@ -67,7 +67,7 @@ def page(connection: Connection, table: SeriesTable, query: Query, most: int) ->
         "series": int(table.slots["id"][query.slots[0]]),
         "slots": orjson.dumps(points).decode(),
         "slot": query.slots[0],
-        "point": next(iter(points)),
+        "points": list(filter(None, points)),
         "from": timestamp(max(query.from_ns, query.after.time)),
         "to": timestamp(query.to_ns - 1),
         "to_ns": query.to_ns,
@@ -75,7 +75,8 @@ def page(connection: Connection, table: SeriesTable, query: Query, most: int) ->
         **max(query.after, Order(query.from_ns, NEVER, NEVER))._asdict(),
     }
     slot = "%(slot)s::int8" if len(points) == 1 else "(%(slots)s::jsonb ->> coalesce(t.point, ''))::int8"
-    own = "coalesce(t.point, '') = %(point)s" if len(points) == 1 else "%(slots)s::jsonb ? coalesce(t.point, '')"
+    # The planner has statistics for this spelling. With a guess, it may sort all the ticks that follow the page.
+    own = f"({'t.point is null or ' * ('' in points)}t.point = any(%(points)s::text[]))"
     # Only the two edge microseconds need the exact, slower comparison.
     rows = f"""select {slot} as slot, t.* from ticklane_private.ticks t
         where t.series = %(series)s and t.time between %(from)s and %(to)s and {own} and {KINDS[query.kind]}

@@ -7,7 +7,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from lanes.reading import Query
+from lanes.table import Name
 from lanes.units import MS, SECOND
+from store import ticks as stored
 from tests.rig import ticks_store
 from tests.stepped import Stepped
 
@@ -139,3 +142,18 @@ def test_last_follows_an_earlier_runs_spill_as_it_is_written(store, bench):
     assert second.read("last", series="x:A")["price"] == 1
     second.write()
     assert second.read("last", series="x:A")["price"] == 2
+
+
+@pytest.mark.parametrize("each_tick_store", ["timescale"], indirect=True)
+@pytest.mark.parametrize(("others", "point"), [(0, None), (0, "5Y"), (9, None)])
+def test_a_page_reads_no_more_rows_than_it_gives(bench, store, others, point):
+    running, now = bench(store), time.time_ns()
+    rows = [{"symbol": f"S{n % (others + 1)}", "point": point, "time": now - n * MS, "price": 1} for n in range(40_000)]
+    running.write(rows)
+    query = Query([running.engine.table.intern(Name("x:S0", point))], 0, now)
+    with running.sink.session.use() as connection:
+        connection.execute("analyze; select pg_stat_force_next_flush()")
+        with connection.transaction():
+            assert len(stored.page(connection, running.engine.table, query, 1_000)) == 1_000
+            counts = "select sum(seq_tup_read + idx_tup_fetch) from pg_stat_xact_user_tables where relname ~ '_chunk$'"
+            assert 1_000 <= connection.execute(counts).fetchone()[0] < 1_010
