@@ -35,6 +35,7 @@ bench: setup
 	$(BIN)/python -m bench.compare
 	$(BIN)/python -m bench.shapes
 	$(BIN)/python -m bench.interfaces
+	$(BIN)/python -m bench.growth
 	$(BIN)/python -m bench.reads
 	$(BIN)/python -m bench.files
 	$(BIN)/python -m bench.feeds

@@ -36,7 +36,7 @@ _STRIPPED = {
     "trades": (_KINDS["quotes"], "price = nan, size = nan, side = 0, total_volume = nan"),
     "quotes": (_KINDS["trades"], "bid = nan, ask = nan, bid_size = nan, ask_size = nan"),
 }
-_PROBES_AT_ONCE = 200
+_PROBES_AT_ONCE, _SUSPECTS_AT_ONCE = 200, 10_000
 
 
 def _integer(value: int) -> str:
@@ -95,19 +95,26 @@ class ClickHouse:
             wanted = slots[(parts & ~ONE_SIDED) >> part & 1 == 1]
             for end_ns, first_ns in itertools.pairwise(edges):
                 if len(wanted) and first_ns < end_ns:
-                    ending = "order by time desc, seq desc, arrival desc limit 1 by series, point"
-                    found.append(self._fetch(table, wanted, f"{has} and {_within(first_ns, end_ns - 1)}", ending))
+                    found.append(self._last(table, wanted, f"{has} and {_within(first_ns, end_ns - 1)}"))
                     wanted = np.setdiff1d(wanted, found[-1]["slot"])
         return in_order(join(found))
 
+    def _last(self, table: SeriesTable, slots: Int64s, condition: str) -> Ticks:
+        """Give the ticks of each slot's last instant. Only for one slot can ClickHouse stop once it has them."""
+        if len(slots) == 1:
+            ending, point = "order by series desc, time desc limit 1 with ties", table.names[slots[0]].point or ""
+            return self._fetch(table, slots, f"{condition} and point = %(point)s", ending, {"point": point})
+        lasts = f"""select series, point, max(time) from {self.client.table}
+            where {_among(table.slots["id"][slots])} and {condition} {self._confirmed} group by series, point"""
+        return self._fetch(table, slots, f"{condition} and (series, point, time) in ({lasts})")
+
     def fetch_near(self, _: Connection, table: SeriesTable, suspects: Ticks) -> Ticks:
-        days, found = suspects["time"] // DAY, []
-        for some in (suspects.compress(days == day) for day in np.unique(days).tolist()):
-            first_ms, last_ms = int(some["time"].min()) // MS, int(some["time"].max()) // MS
-            seqs = f"seq between {_integer(some['seq'].min())} and {_integer(some['seq'].max())}"
-            if len(some) <= 10_000:
-                seqs += f" and seq in {np.unique(some['seq']).tolist()}"
-            condition = f"{_within(first_ms * MS, last_ms * MS + MS - 1)} and {seqs}"
+        suspects, found = suspects.take(np.argsort(suspects["time"])), []
+        for some in np.array_split(suspects, -(-len(suspects) // _SUSPECTS_AT_ONCE)):
+            first_ms, last_ms = (some["time"][[0, -1]] // MS).tolist()
+            pairs = list(zip(table.slots["id"][some["slot"]].tolist(), some["seq"].tolist(), strict=True))
+            condition = f"""{_within(first_ms * MS, last_ms * MS + MS - 1)}
+                and {DAY_OF} in {np.unique(some["time"] // DAY).tolist()} and (series, seq) in {pairs}"""
             found.append(self._fetch(table, np.unique(some["slot"]), condition))
         return join(found)
 
@@ -152,19 +159,20 @@ class ClickHouse:
             and arrival between {removal.arrivals[0]} and {removal.arrivals[1]}
             and arrival not between {removal.spared[0]} and {removal.spared[1]}
             and {_within(max(removal.from_ns, NEVER + 1), min(removal.to_ns - 1, LATEST))}"""
-        query = (
-            f"select toString(point), min({TIME_NS}), max({TIME_NS}), count() from {self.client.table} where {chosen}"
-        )
-        *found, counts = (column.to_pylist() for column in self.client.query(f"{query} group by 1", names).columns)
+        query = f"""select toString(point), min({TIME_NS}), max({TIME_NS}), count(), {DAY_OF} as day
+            from {self.client.table} where {chosen} group by 1, day"""
+        *found, counts, days = (column.to_pylist() for column in self.client.query(query, names).columns)
         if counts:
             statement = (
                 "insert into ticklane_private.removals select %s, * from unnest(%s::text[], %s::int8[], %s::int8[])"
             )
             self.note_ahead(statement, [identity, *found])
-            has_other, cleared = _STRIPPED.get(removal.kind or "", ("false", ""))
-            self.client.command(f"delete from {self.client.table} where {chosen} and not {has_other}", names)
+        has_other, cleared = _STRIPPED.get(removal.kind or "", ("false", ""))
+        for day in set(days):
+            self.client.delete(day, f"{chosen} and not {has_other}", names)
             if cleared:
-                self.client.command(f"alter table {self.client.table} update {cleared} where {chosen}", names)
+                change = f"update {cleared} in partition {day} where {chosen}"
+                self.client.command(f"alter table {self.client.table} {change}", names)
         statement = "delete from ticklane_private.removals where series = %s and point = any(%s) returning *"
         rows = connection.execute(statement, [identity, list(points)]).fetchall()
         span = min((row[2] for row in rows), default=0), max((row[3] for row in rows), default=0)
@@ -178,9 +186,13 @@ class ClickHouse:
         self.client.command(f"alter table {self.client.table} drop partition {day}")
 
     def drop_series(self, _: Connection, identities: list[int], day: int) -> None:
-        chosen = f"from {self.client.table} where {DAY_OF} = {day} and {_among(identities)}"
-        if len(self.client.query(f"select 1 {chosen} limit 1")):
-            self.client.command(f"delete {chosen}")
+        chosen = _among(identities)
+        if len(self.client.query(f"select 1 from {self.client.table} where {DAY_OF} = {day} and {chosen} limit 1")):
+            self.client.delete(day, chosen)
+
+    @property
+    def _confirmed(self) -> str:
+        return f"and batch != {self.unconfirmed}" if self.unconfirmed else ""
 
     def _fetch(
         self, table: SeriesTable, slots: Any, condition: str, ending: str = "", parameters: dict[str, Any] | None = None
@@ -193,8 +205,7 @@ class ClickHouse:
         }
         found = self.client.query(
             f"""select series, toString(point) as name, {RECORD} from {self.client.table}
-            where {_among(identities)} and {condition}
-                {f"and batch != {self.unconfirmed}" * bool(self.unconfirmed)} {ending}""",
+            where {_among(identities)} and {condition} {self._confirmed} {ending}""",
             parameters,
         )
         if not len(found):

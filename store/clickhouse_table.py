@@ -87,8 +87,12 @@ class Client:
 
     def command(self, text: str, parameters: dict[str, Any] | None = None) -> None:
         """Changes return once every replica has made them."""
+        settings = {"mutations_sync": 2, "alter_sync": 2, "max_partition_size_to_drop": 0}
         with self._using() as client:
-            client.command(text, parameters, settings=self._settings | {"mutations_sync": 2, "alter_sync": 2})
+            client.command(text, parameters, settings=self._settings | settings)
+
+    def delete(self, day: int, condition: str, parameters: dict[str, Any] | None = None) -> None:
+        self.command(f"delete from {self.table} in partition {day} where {condition}", parameters)
 
     def insert(self, rows: Any, token: str) -> None:
         """Insert rows of one day. Another insert with the same token does nothing."""

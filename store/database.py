@@ -77,17 +77,18 @@ class Database:
                     if self._only_alone and (others := ledger.others(connection, self.who)):
                         raise OccupiedError(others)
                     other = connection.clickhouse
-                    moving.check(
-                        connection, other.client if other else None, is_alone=not ledger.others(connection, self.who)
-                    )
+                    is_alone = not ledger.others(connection, self.who, started=True)
+                    moving.check(connection, other.client if other else None, is_alone=is_alone)
                     started = ledger.start(connection, self.who, self._table.lanes)
                 access.save_owners(connection, self._table.policy.owners)
                 if self.fleet:
-                    self.fleet.start(connection, progress)
+                    self.fleet.start(connection, progress, is_alone=is_alone)
                 else:
                     with connection.transaction():
                         recover(connection, None, bool, self._table, progress, ends=True)
                 self.start = started
+        if not self.ticks_address:
+            moving.check_unmoved(connection)
         ledger.check_fence(connection, self.who, self.start)
 
     def drop(self, session: Session) -> None:

@@ -128,13 +128,14 @@ class StoreFleet:
     def owner(self, series: str) -> str:
         return written.plan.writing.owner(series) if (written := self.written) else self._engine.share.name
 
-    def start(self, connection: Connection, progress: Callable[[], None]) -> None:
-        """Learn the plan, and mend the candles that our last run left unsaved."""
+    def start(self, connection: Connection, progress: Callable[[], None], *, is_alone: bool) -> None:
+        """Learn the plan, and mend what our last run left. A lone daemon may have had another name then."""
         with connection.transaction():
             hold(connection)
             self._follow(connection)
             name, table = self._engine.share.name, self._engine.table
-            recover(connection, [name], lambda series: self.owner(series) == name, table, progress, ends=True)
+            names = None if is_alone and not self.written else [name]
+            recover(connection, names, lambda series: self.owner(series) == name, table, progress, ends=True)
         self.identity = scalar(connection, "select identity from ticklane_private.fleet")
 
     def tell(self, connection: Connection, progress: Callable[[], None]) -> None:

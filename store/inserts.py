@@ -26,17 +26,13 @@ class _Attempt(NamedTuple):
     content: tuple[int, int]
 
 
-def _chosen(client: Client, batch: int, days: list[int]) -> str:
-    return f"from {client.table} where {DAY_OF} in {days} and batch = {batch}"
-
-
 def _undo(client: Client, batch: int, days: list[int]) -> None:
     """Using up the insert's tokens first keeps one that is still on its way from landing afterwards."""
     for day in days:
         client.insert(
             pa.table({"time": pa.array([day * DAY], pa.timestamp("ns", "UTC")), "batch": [batch]}), f"{batch} {day}"
         )
-    client.command(f"delete {_chosen(client, batch, days)}")
+        client.delete(day, f"batch = {batch}")
 
 
 def undo_unconfirmed(connection: Connection, client: Client, instances: list[str] | None) -> None:
@@ -63,8 +59,9 @@ class Inserter:
         self._store.unconfirmed = 0
         if earlier := self._attempt:
             if earlier.content == content:
-                self._send(earlier, ticks)
-                found = client.query(f"select count() as found {_chosen(client, earlier.batch, earlier.days)}")
+                self._send(connection, earlier, ticks)
+                chosen = f"{DAY_OF} in {earlier.days} and batch = {earlier.batch}"
+                found = client.query(f"select count() as found from {client.table} where {chosen}")
                 if found["found"][0].as_py() == len(ticks) and self._confirm(connection, earlier):
                     return
             _undo(client, earlier.batch, earlier.days)
@@ -72,9 +69,7 @@ class Inserter:
             self._attempt = None
         if len(ticks):
             self._attempt = attempt = _Attempt(secrets.randbits(62) + 1, days_of(ticks).tolist(), content)
-            statement = "insert into ticklane_private.inserts values (%s, %s, %s) on conflict do nothing"
-            self._store.note_ahead(statement, [attempt.batch, self._instance, attempt.days])
-            self._send(attempt, ticks)
+            self._send(connection, attempt, ticks)
             self._confirm(connection, attempt)
 
     def committed(self) -> None:
@@ -85,7 +80,11 @@ class Inserter:
             connection.execute("delete from ticklane_private.inserts where batch = %s", [attempt.batch]).rowcount
         )
 
-    def _send(self, attempt: _Attempt, ticks: Ticks) -> None:
+    def _send(self, connection: Connection, attempt: _Attempt, ticks: Ticks) -> None:
+        statement = "insert into ticklane_private.inserts values (%s, %s, %s) on conflict do nothing"
+        self._store.note_ahead(statement, [attempt.batch, self._instance, attempt.days])
+        # If our transaction is still alive now, whoever takes over later finds the note.
+        connection.execute("select")
         for day in attempt.days:
             own = ticks.compress(ticks["time"] // DAY == day) if attempt.days[1:] else ticks
             self._store.client.insert(to_arrow(self._table, own, attempt.batch), f"{attempt.batch} {day}")

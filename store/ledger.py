@@ -79,12 +79,14 @@ def end_transactions(connection: Connection, instance: str) -> None:
     )
 
 
-def others(connection: Connection, who: Identity) -> list[str]:
-    """List the applications of every other run that is connected to the store."""
+def others(connection: Connection, who: Identity, *, started: bool = False) -> list[str]:
+    """List the applications of every other run that is connected to the store, or of those that have `started`."""
     query = """select application_name from pg_stat_activity where datname = current_database()
         and usename not in (select name from ticklane_private.logins)
-        and starts_with(application_name, 'ticklane ') and not starts_with(application_name, %s)"""
-    return [name for (name,) in connection.execute(query, [who.application()])]
+        and starts_with(application_name, 'ticklane ') and not starts_with(application_name, %s)
+        and (not %s or exists (select from ticklane_private.batches where input = 'start'
+            and starts_with(application_name, concat_ws(' ', 'ticklane', instance, to_hex(epoch)))))"""
+    return [name for (name,) in connection.execute(query, [who.application(), started])]
 
 
 def _last_number(connection: Connection, instance: str, lane: int) -> int:

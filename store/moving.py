@@ -9,7 +9,7 @@ import numpy as np
 from lanes.policy import Policy
 from lanes.reading import Order, Query
 from lanes.table import Name, SeriesTable
-from lanes.tick import Ticks, join
+from lanes.tick import VALUES, Ticks, join
 from lanes.units import DAY
 from store import minutes, ticks, views
 from store.clickhouse_table import DAY_OF, Client, to_arrow
@@ -17,12 +17,13 @@ from store.errors import StoreRefusedError
 from store.schema import Connection, day_start, drop_day, hold, lock, scalar, stored_days
 
 _ROWS_AT_ONCE, _SERIES_AT_ONCE = 250_000, 20_000
+_MOVED = "This store's ticks are in ClickHouse. Pass that as --ticks-store."
 
 
 def _state(connection: Connection, client: Client | None) -> tuple[str, bool]:
     [(identity, has_moved)] = connection.execute("select identity, in_clickhouse from ticklane_private.fleet")
     if has_moved and not client:
-        raise StoreRefusedError("This store's ticks are in ClickHouse. Pass that as --ticks-store.")
+        raise StoreRefusedError(_MOVED)
     if client and (found := client.identity()) != identity and (found or has_moved):
         raise StoreRefusedError(
             "That ClickHouse database has the ticks of another store. Name a new one in --ticks-store."
@@ -50,12 +51,23 @@ def check(connection: Connection, client: Client | None, *, is_alone: bool) -> N
         _mark_moved(connection)
 
 
-def _sums(connection: Connection, client: Client, day: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    """Give each store's count of a day's ticks, with a checksum of their arrivals."""
-    query = "select count(*), coalesce(bit_xor(arrival), 0) from ticklane_private.ticks where time >= %s and time < %s"
+def check_unmoved(connection: Connection) -> None:
+    """Stop a daemon that was cut off while the ticks moved."""
+    if scalar(connection, "select in_clickhouse from ticklane_private.fleet for share"):
+        raise StoreRefusedError(_MOVED)
+
+
+def _sums(connection: Connection, client: Client, day: int) -> tuple[list[int], list[int]]:
+    """Give each store's count of a day's ticks, the sum of their arrivals, and how many have each value."""
+    values = ", ".join(f"count({name})" for name in VALUES)
+    query = f"""select count(*), coalesce(sum(arrival), 0), {values} from ticklane_private.ticks
+        where time >= %s and time < %s"""
     [here] = connection.execute(query, [day_start(day), day_start(day + 1)])
-    there = client.query(f"select count(), groupBitXor(toUInt64(arrival)) from {client.table} where {DAY_OF} = {day}")
-    return here, (there[0][0].as_py(), there[1][0].as_py())
+    values = ", ".join(f"countIf(not isNaN({name}))" for name in VALUES)
+    there = client.query(
+        f"select count(), toString(sum(toInt128(arrival))), {values} from {client.table} where {DAY_OF} = {day}"
+    )
+    return list(map(int, here)), [int(column[0].as_py()) for column in there.columns]
 
 
 def _copy_day(connection: Connection, client: Client, policy: Policy, day: int, advance: Callable[[int], None]) -> None:
@@ -87,6 +99,9 @@ def copy(
     connection: Connection, client: Client, policy: Policy, advance: Callable[[int], None], is_alone: Callable[[], bool]
 ) -> bool:
     """Copy each day that differs. Once nobody else writes and all agree, switch over, and tell so."""
+    # It is held until the connection closes. A second copy would take the first one's switch for ticks that have gone.
+    if not scalar(connection, "select pg_try_advisory_lock(hashtext('ticklane store copy'))"):
+        raise StoreRefusedError("Another `ticklane store copy` is running. Wait for it, or stop it.")
     identity, has_moved = _state(connection, client)
 
     def copy_days() -> None:
@@ -115,6 +130,9 @@ def copy(
                         f"{sums[1][0]:,}, or they differ. Nothing was switched over. Run it again."
                     )
             _mark_moved(connection)
+            connection.execute("select pg_stat_clear_snapshot()")
+            if not is_alone():
+                raise StoreRefusedError("A daemon has connected meanwhile. Stop it, and run this again.")
     for day in stored_days(connection):
         drop_day(connection, day)
     return True

@@ -119,9 +119,10 @@ _STRIPPED = {
 @or_clickhouse
 def remove(connection: Connection, table: SeriesTable, removal: Removal) -> Removed:
     points = {table.names[slot].point or "": slot for slot in removal.slots.tolist()}
-    chosen = f"""t.series = %s and coalesce(t.point, '') = any(%s) and {KINDS[removal.kind]}
+    # The case keeps the planner from expecting so few rows that it would sort the whole span to find the first.
+    chosen = f"""t.series = %s and case when coalesce(t.point, '') = any(%s) and {KINDS[removal.kind]}
         and t.arrival between %s and %s and t.arrival not between %s and %s and {TIME_NS} between %s and %s
-        and t.time between %s and %s"""
+        then true end and t.time between %s and %s"""
     values = [int(table.slots["id"][removal.slots[0]]), list(points), *removal.arrivals, *removal.spared]
     values += [removal.from_ns, removal.to_ns - 1, timestamp(removal.from_ns), timestamp(removal.to_ns)]
     if removal.most:

@@ -7,7 +7,8 @@ import psycopg
 import pytest
 
 from lanes.units import DAY
-from store import inserts, moving
+from store import inserts, ledger, moving
+from store.clickhouse import ClickHouse
 from store.clickhouse_table import Client, parse, to_arrow
 from store.errors import StoreAwayError, StoreRefusedError
 from tests import rig
@@ -116,3 +117,69 @@ def test_the_view_is_read_by_its_indexes_and_an_embedded_store_works_too(url, be
     assert running.stop() == 0
     assert running.start().get("history", series="x:A")["price"] == [1]
     assert "hunter2" not in running.command("run", "--ticks-store=click://u:hunter2@h", check=False).stderr
+
+
+def test_an_insert_is_in_the_ledger_even_if_its_first_note_was_lost(url, bench, monkeypatch):
+    first = bench(url)
+    first.write(trades(1))
+    first.receive(trades(5, 1))
+    for owner, name, after in ((ClickHouse, "note_ahead", False), (Client, "insert", True)):
+        failing(monkeypatch, owner, name, after=after)
+        with pytest.raises(StoreAwayError):
+            first.writer.step()
+    assert len(stored(url)) == 6
+    first.close()
+    (renamed := bench(url)).database.who = ledger.Identity("other", time.time_ns())
+    renamed.engine.share.name = "other"
+    query = "select 1 from pg_stat_activity where datname = current_database() and application_name ~ '^ticklane'"
+    rig.wait_for(lambda: not sql(url, query))
+    renamed.write()
+    assert stored(url) == trades(1)
+
+
+def test_a_writer_whose_transaction_was_ended_while_it_hung_inserts_nothing(url, bench, monkeypatch):
+    running, real = bench(url), ClickHouse.note_ahead
+    running.write(trades(1))
+    running.receive(trades(5, 1))
+    query = """select pg_terminate_backend(pid, 5000) from pg_stat_activity
+        where datname = current_database() and state = 'idle in transaction'"""
+    monkeypatch.setattr(ClickHouse, "note_ahead", lambda *arguments: (sql(url, query), real(*arguments)))
+    with pytest.raises(StoreAwayError):
+        running.writer.step()
+    assert stored(url) == trades(1)
+
+
+def test_a_look_up_fetches_only_the_twins(url, bench):
+    running, sent = bench(url), [tick | {"seq": n} for n, tick in enumerate(trades(30_000))]
+    running.write(sent)
+    suspects = running.reader.ticks([sent[0], *sent[-11_000:]])[0]
+    found = running.sink.session.clickhouse.fetch_near(None, running.engine.table, suspects)
+    assert sorted(found["seq"]) == [0, *range(19_000, 30_000)]
+
+
+def test_copy_runs_alone_notices_replaced_ticks_and_stops_a_daemon_that_was_cut_off(store, clickhouse, bench):
+    running, target = bench(store), f"{clickhouse}/{store.rpartition('/')[2]}"
+    running.write(trades(8))
+    running.close()
+
+    def copy(advance=int, is_alone=lambda: True):
+        with psycopg.connect(store, autocommit=True) as connection:
+            try:
+                return moving.copy(connection, Client(parse(target)), running.engine.table.policy, advance, is_alone)
+            finally:
+                connection.execute("select pg_advisory_unlock_all()")
+
+    with pytest.raises(StoreRefusedError, match="Another"):
+        copy(lambda _: copy())
+    sql(store, "update ticklane_private.ticks set arrival = 8 + price")
+    assert not copy(is_alone=bool)
+    sql(store, "update ticklane_private.ticks set arrival = arrival + 8, price = -1")
+    assert copy()
+    with pytest.raises(StoreRefusedError, match="ticks are in ClickHouse"), running.sink.session.use():
+        pass
+    assert [tick["price"] for tick in stored(rig.keep_ticks_in(clickhouse, store))] == [-1] * 8
+
+
+def test_a_daemon_that_has_only_connected_does_not_keep_another_from_choosing_clickhouse(url, bench):
+    with psycopg.connect(url, application_name=ledger.Identity("other", 1).application()):
+        assert bench(url).write(trades(3)) == {"stored": 3}
