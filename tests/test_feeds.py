@@ -1,5 +1,6 @@
 import contextlib
 import json
+import random
 import signal
 import subprocess
 import sys
@@ -8,12 +9,13 @@ import time
 import pytest
 
 from lanes import formulas
+from lanes.tick import LATEST
 from lanes.units import SECOND
 from tests import rig
 from tests.rig import wait_for
 from tests.test_formats import MAPPED, MESSAGES, T0
 from tests.venue import Venue
-from ticklane import Publisher, TicklaneError, settings
+from ticklane import Publisher, TicklaneError, api, replaying, settings
 
 
 @pytest.fixture
@@ -206,3 +208,16 @@ def test_the_ccxt_example_publishes(daemon, broker, tmp_path):
     )
     running.settle(1)
     assert running.sql("select source, symbol, seq, size from ticklane.ticks") == [("venue", "A/B", 7, 3)]
+
+
+def test_a_replay_merges_many_pages_in_order_of_time(daemon, wire, monkeypatch):
+    running, dice = daemon(), random.Random(1)
+    sent = [{"symbol": dice.choice("AAAABBC"), "time": T0 + n // 3, "price": n} for n in range(200)]
+    wire.publish([*sent, {"symbol": "D", "time": T0 - 1, "price": -1}])
+    running.settle(201)
+    monkeypatch.setattr(replaying, "_ROWS_IN_HAND", 24)
+    play = replaying.Play("y", None, T0, LATEST, True, False)
+    tables = replaying._merged(api.Endpoint(f"http://{running.address}"), "x:*", play)
+    found = [row for table in tables for row in table.select(["symbol", "time", "price"]).to_pylist()]
+    assert [row["time"] for row in found] == [tick["time"] for tick in sent]
+    assert sorted(found, key=lambda row: row["symbol"]) == sorted(sent, key=lambda tick: tick["symbol"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -23,6 +24,7 @@ from feeds.rejecting import PLACE_BITS
 from feeds.scanner import pack
 from lanes.choices import RefusedError
 from lanes.headers import FORMAT, RESTAMP
+from lanes.kernel import Int64s
 from lanes.table import SeriesTable
 from lanes.tables import arrow_bytes
 from lanes.tick import LATEST, NEVER
@@ -68,7 +70,7 @@ def _merged(daemon: api.Endpoint, match: str, play: Play) -> Iterator[Any]:
     span |= {key: ns for key, ns in (("from", play.from_ns), ("to", play.to_ns)) if NEVER < ns < LATEST}
     told = set[str]()
 
-    def pages(series: str) -> Iterator[Any]:
+    def pages(series: str) -> Any:
         for table, gaps in client.tables(daemon, "history", span | {"series": series}, 60):
             for text in sorted(set(map(api.describe_gap, gaps)) - told):
                 told.add(text)
@@ -77,15 +79,24 @@ def _merged(daemon: api.Endpoint, match: str, play: Play) -> Iterator[Any]:
                 table = table.set_column(0, "time", table["time"].cast(pa.int64())).replace_schema_metadata()
                 yield table.append_column("symbol", pa.repeat(series.partition(":")[2], len(table)))
 
-    held = {feed: table for feed in map(pages, listed) if (table := next(feed, None)) is not None}
+    def hand(feed: Iterator[Any], rest: list[Any]) -> tuple[Any, Int64s] | None:
+        """Top a series up before it runs out, so that each round below takes much of every series."""
+        if sum(map(len, rest)) <= span["limit"] // 2:
+            rest = [*rest, *itertools.islice(feed, 1)]
+        return (table, table["time"].to_numpy()) if rest and len(table := pa.concat_tables(rest)) else None
+
+    held = {feed: some for feed in map(pages, listed) if (some := hand(feed, []))}
     while held:
-        until_ns, parts = min(table["time"][-1].as_py() for table in held.values()), []
-        for feed, table in list(held.items()):
-            parts.append(table[: (count := int(table["time"].to_numpy().searchsorted(until_ns, "right")))])
-            if (rest := table[count:] if count < len(table) else next(feed, None)) is None:
-                del held[feed]
-            else:
-                held[feed] = rest
+        # Past the end of a series' last page, nothing more of it can come.
+        until_ns = min((times[-1] for feed, (_, times) in held.items() if feed.gi_suspended), default=LATEST)
+        parts = []
+        for feed, (table, times) in list(held.items()):
+            if times[0] <= until_ns:
+                parts.append(table[: (count := int(times.searchsorted(until_ns, "right")))])
+                if some := hand(feed, [table[count:]]):
+                    held[feed] = some
+                else:
+                    del held[feed]
         yield pa.concat_tables(parts).sort_by("time").combine_chunks()
 
 
