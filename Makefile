@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
 
 .PHONY: setup demo test lint bench soak
@@ -9,6 +9,7 @@ setup: .venv/.ready
 
 # Installing builds the page too.
 .venv/.ready: pyproject.toml constraints.txt $(PAGE)/package-lock.json $(wildcard $(PAGE)/src/*)
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 14) and sys.exit("ticklane needs Python 3.14. Name it with PYTHON=.")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable . --group dev
 	touch $@

@@ -1,5 +1,6 @@
 """Every spelling of a time, to nanoseconds since 1970."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -115,11 +116,18 @@ def _whole_text_ns(text: Bytes) -> tuple[int, int]:
     return text_ns(text, 0, len(text))
 
 
+# Without dashes, it would pass for an epoch time.
+_BARE_DATE = re.compile(r"((?:19|20)\d\d)-?(0[1-9]|1[0-2])-?(0[1-9]|[12]\d|3[01])(?:\d{6})?")
+
+
 def parse_time(text: str) -> int:
     """Read the end of a span. One that is out of range stands for all time in its direction."""
     time_ns, fault = _whole_text_ns(constant(text.encode(errors="replace")))
+    if day := _BARE_DATE.fullmatch(text):
+        raise ValueError(f"{text!r} is a date with no zone. Write for example {'-'.join(day.groups())}T00:00Z")
     if fault == NO_OFFSET:
         raise ValueError(f"{text[:60]!r} has no offset. Write for example 2027-01-05T09:30:00Z, or end it with +05:30")
     if fault == BAD_TIME:
-        raise ValueError(f"{text[:60]!r} is neither an epoch time nor ISO 8601. In a URL, + is written %2B")
+        advice = "In a URL, + is written %2B" if " " in text else "Write for example 2027-01-05T09:30:00Z"
+        raise ValueError(f"{text[:60]!r} is neither an epoch time nor ISO 8601. {advice}")
     return {TOO_OLD: NEVER, TOO_NEW: LATEST}.get(fault, time_ns)

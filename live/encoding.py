@@ -42,15 +42,13 @@ class Encoded(NamedTuple):
 
 
 def _for_json(column: Any) -> Any:
-    """Give orjson what it cannot take as it is: a strided column, text, or integers with absent ones."""
-    if column.dtype.kind == "O":
-        return column.tolist()
-    if column.dtype.kind == "i" and len(column) and column.min() == NEVER:
-        return [None if value == NEVER else value for value in column.tolist()]
-    return np.ascontiguousarray(column)
+    """Give orjson what it cannot take as it is: a strided column, or text."""
+    return column.tolist() if column.dtype.kind == "O" else np.ascontiguousarray(column)
 
 
 def to_json(reply: object) -> bytes:
+    if isinstance(reply, dict) and isinstance(seqs := reply.get("seq"), np.ndarray) and NEVER in seqs:
+        reply = reply | {"seq": [None if seq == NEVER else seq for seq in seqs.tolist()]}
     return orjson.dumps(reply, default=_for_json, option=orjson.OPT_SERIALIZE_NUMPY)
 
 

@@ -128,8 +128,12 @@ class Plant:
         names = self.archive.names(series, _SUGGESTIONS_FROM_MAX)
         names += [name.series for name in table.names[-_SUGGESTIONS_FROM_MAX:]]
         near = nearest(series, filter(self.sees, names))
-        advice = f"Did you mean {' or '.join(near)}?" if near else "A series is written source:symbol."
-        raise ReadError(404, "unknown_series", f"series: there is no {series}. {advice}")
+        advice = f" Did you mean {' or '.join(near)}?" if near else ""
+        if "*" in series or "?" in series:
+            advice = " This takes one series. Where a read takes a pattern, that is its `match`."
+        elif ":" not in series and not near:
+            advice = " A series is written source:symbol."
+        raise ReadError(404, "unknown_series", f"series: there is no {series}.{advice}")
 
     def heads(self, series: str | None, match: str | None, most: int) -> list[int]:
         """Give the one series, or those that match in order of name."""

@@ -85,7 +85,7 @@ def test_copy_moves_the_ticks_resumably_and_the_wrong_store_is_refused(daemon, w
     ]
     wire.publish(sent)
     running.settle(len(sent))
-    assert "Stop every daemon" in running.command("store", "copy", f"--ticks-store={target}", check=False).stderr
+    assert "Stop every daemon" in running.command("store", "copy", f"--ticks-store={target}").stdout
     wire.publish({"symbol": "A", "price": 1})
     running.settle(len(sent) + 1)
     before, ticks = running.get("history", series="x:it's \\ é", to=4e9)["time"], stored(store)

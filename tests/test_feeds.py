@@ -100,7 +100,8 @@ def test_rejects_wait_for_a_fix_and_are_then_stored_once(daemon, wire):
     wire.publish({"channel": "trade", "data": trades}, subject="durable.y")
     assert running.settle(7) == {"stored": 1, "rejected": 6}
     wait_for(lambda: running.sql("select count(*) from ticklane.rejects") == [(4,)])
-    groups = [json.loads(line) for line in running.command("rejects", "--json").stdout.splitlines()]
+    groups = json.loads(running.command("rejects", "--json").stdout)["rejects"]
+    assert groups == running.get("rejects")["rejects"]
     assert [groups[0][key] for key in ("source", "count", "position")] == ["y", 3, "TICKLANE:1"]
     assert running.get("candles", match="y:*")["series"][0]["volume"] == [1]
 

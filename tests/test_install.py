@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -97,3 +98,13 @@ def test_an_install_runs_the_main_job_from_a_folder_with_clashing_names(tmp_path
             "demo,A,1.5",
         ]
     assert list(tmp_path.glob("venv/lib/*/site-packages/feeds/__pycache__/*.nbi"))
+
+
+def test_ctrl_c_ends_the_demo_quietly_and_leaves_nothing(tmp_path):
+    (folder := tmp_path / "tmp").mkdir()
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([TICKLANE, "demo"], env=ENVIRONMENT | {"TMPDIR": str(folder)}, **pipes) as demo:
+        assert demo.stdout.readline().startswith("Open ")
+        demo.send_signal(signal.SIGINT)
+        assert "Traceback" not in demo.stdout.read()
+    assert (demo.returncode, list(folder.iterdir())) == (0, [])

@@ -16,7 +16,7 @@ import pytest
 from lanes.units import DAY, MINUTE, SECOND
 from live import http, openapi
 from tests.rig import wait_for
-from ticklane import AsyncClient, Client, GapWarning, Publisher, ReadError
+from ticklane import AsyncClient, Client, GapWarning, Publisher, ReadError, terminal
 
 START = 1_767_225_600 * SECOND
 TICKS = [
@@ -53,6 +53,8 @@ def test_each_read_gives_the_same_on_http_nats_and_the_command_line_also_after_a
         ("series", {"match": "*/*"}, {"series": [listed | {"first_seen": START, "last_seen": START}]}),
         ("history", {"series": "x:BRK.B", "with_quotes": True}, {"price": [10, 12.5], "bid": [9, 9], "seq": [1, None]}),
         ("history", {"series": "x:SOFR", "to": START + 5}, {"point": ["=5Y"], "next": None, "gaps": []}),
+        ("history", {"series": "x:EUR/USD"}, {"seq": [None], "price": [None], "side": [None], "bid": [1]}),
+        ("gaps", {"series": "x:SOFR", "to": START, "limit": 1}, {"gaps": []}),
         ("candles", {"series": "x:BRK.B", "interval": "5m"}, {"time": [START], "close": [12.5], "volume": [5]}),
         ("candles", {"series": "x:EUR/USD", "interval": "1mo"}, {"open": [1.25], "count": [1]}),
         ("candles", {"series": "x:SOFR", "point": "1Y"}, {"close": [3]}),
@@ -80,7 +82,10 @@ def test_a_bad_request_names_its_parameter(loaded, wire):
         ("last", 400, "series: give either"),
         ("last?series=x:a%00", 400, "series:"),
         ("history?series=x:SOFR&from=2&to=1", 400, "from: 2 is after to"),
-        ("history?series=x:SOFR&to=2026-01-01", 400, "to: '2026-01-01' has no offset"),
+        ("history?series=x:SOFR&to=2026-01-01", 400, "to: '2026-01-01' is a date with no zone"),
+        ("history?series=x:SOFR&from=20260101", 400, "Write for example 2026-01-01T00:00Z"),
+        ("history?series=x:SOFR&to=2026-01-01T09:00", 400, "has no offset"),
+        ("history?series=x:*", 404, "This takes one series"),
         ("history?series=x:SOFR&limit=0", 400, "limit:"),
         ("history?series=x:SOFR&cursor=zz", 400, "cursor:"),
         ("history?series=x:SOFR&form=1", 400, "form: there is no such parameter"),
@@ -133,6 +138,9 @@ def test_the_client_gives_tables_and_warns_of_gaps(loaded):
     assert (list(frame["price"]), frame["time"][0].value, str(frame["time"].dt.tz)) == ([10, 12.5], START + 1, "UTC")
     assert pl.DataFrame(client.candles(match="*", interval="1d"))["close"].to_list() == [12.5, 1.25]
     assert client.asof("x:SOFR", at=np.datetime64("2026-02-01"))["price"].to_pylist() == [4, 3]
+    assert client.history("x:BRK.B", limit=2)["price"].to_pylist() == [None, 10]
+    assert (client.whoami()["party"], client.fleet()["instances"][0]["share"]) == (None, ["*"])
+    assert "received" in client.status(trend=5)["trend"]
     assert client.series()["series"].to_pylist() == ["x:BRK.B", "x:EUR/USD", "x:SOFR"]
     assert asyncio.run(AsyncClient(loaded.address).last("x:BRK.B")) == client.last("x:BRK.B")
     with pytest.raises(ReadError, match="Did you mean") as error:
@@ -287,3 +295,13 @@ def test_udf_speaks_tradingviews_protocol(daemon, wire):
     }
     assert udf("symbols?symbol=nothing") == {"s": "error", "errmsg": "unknown_symbol"}
     assert udf("history?symbol=cme:ES&resolution=1T&from=0&to=1")["errmsg"].startswith("resolution")
+
+
+def test_a_table_that_is_too_wide_goes_on_below_with_its_cells_whole(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "50")
+    row = ["x:BRK.B", START, 470.25, START + 1]
+    terminal.print_table(["series", "time", "price", "trade_time"], [row], times=("time", "trade_time"))
+    assert [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("x:")] == [
+        ["x:BRK.B", "2026-01-01T00:00:00Z", "470.25"],
+        ["x:BRK.B", "2026-01-01T00:00:00.000000001Z"],
+    ]

@@ -28,10 +28,10 @@ def check_patterns(_: object, __: object, patterns: tuple[str, ...]) -> list[str
     return list(patterns)
 
 
-def _print(names: list[str], rows: list[Any], as_json: bool) -> None:
+def _print(names: list[str], rows: list[Any], json_key: str) -> None:
     from ticklane import terminal
 
-    terminal.print_rows(names, rows, [name != "rate" for name in names], as_json=as_json)
+    terminal.print_rows(names, rows, [name != "rate" for name in names], json_key=json_key)
 
 
 _party_argument = click.argument("party", callback=_party)
@@ -50,7 +50,7 @@ def route(load: Load, party: str | None, as_json: bool) -> None:
         rules = access.read(connection)
     rows = [[name, pattern, "route"] for name, patterns in rules.routes.items() for pattern in patterns]
     rows += [[name, f"{source}:*", "owner"] for source, name in rules.owners.items()]
-    _print(["party", "pattern", "by"], sorted(row for row in rows if party in (None, row[0])), as_json)
+    _print(["party", "pattern", "by"], sorted(row for row in rows if party in (None, row[0])), "routes" * as_json)
 
 
 @subcommand(route, "add")
@@ -89,7 +89,7 @@ def token(load: Load, as_json: bool) -> None:
     with sql.editing(load()) as connection:
         found = access.tokens(connection)
     rows = [[*row[:-2], *(time and time.isoformat(timespec="seconds") for time in row[-2:])] for row in found]
-    _print(list(access.TOKEN_COLUMNS), rows, as_json)
+    _print(list(access.TOKEN_COLUMNS), rows, "tokens" * as_json)
 
 
 @subcommand(token, "create")

@@ -53,3 +53,5 @@ def daemon(
             yield
         finally:
             child.terminate()
+            # After Ctrl-C, Popen itself would not wait.
+            child.wait()

@@ -42,7 +42,9 @@ def status(load: Load, watch: bool, as_json: bool, fleet: bool) -> None:
     """Show the counts, the lanes and the sources."""
     from ticklane import observe
 
-    observe.status(load(), watch=watch, as_json=as_json, of_fleet=fleet)
+    observe.status(
+        load(), watch=watch, as_json=as_json, of_fleet=fleet, name=click.get_current_context().params["name"]
+    )
 
 
 @command

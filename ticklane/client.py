@@ -33,7 +33,7 @@ def tables(
 
 
 class _Reads[T, S]:
-    """The reads. `T` is a table and `S` the status, each either as it is or to be awaited."""
+    """The reads. `T` is a table and `S` a JSON object, each either as it is or to be awaited."""
 
     def __init__(self, url: str | None = None, *, token: str | None = None, timeout: float = 60) -> None:
         """`url` and `token` default to those of the settings."""
@@ -50,17 +50,19 @@ class _Reads[T, S]:
         """List the catalogue, or the best few that have some text in their name or description."""
         return self._table("series", match=match, search=search, limit=limit)
 
-    def gaps(self, series: str | None = None, from_: Time | None = None, to: Time | None = None) -> T:
+    def gaps(
+        self, series: str | None = None, from_: Time | None = None, to: Time | None = None, *, limit: int | None = None
+    ) -> T:
         """Give the newest gaps in a span, of one series or of all."""
-        return self._table("gaps", series=series, from_=from_, to=to)
+        return self._table("gaps", series=series, from_=from_, to=to, limit=limit)
 
-    def files(self, source: str | None = None) -> T:
+    def files(self, source: str | None = None, *, limit: int | None = None) -> T:
         """List the files that have been loaded or are being watched."""
-        return self._table("files", source=source)
+        return self._table("files", source=source, limit=limit)
 
-    def rejects(self, source: str | None = None, reason: str | None = None) -> T:
+    def rejects(self, source: str | None = None, reason: str | None = None, *, limit: int | None = None) -> T:
         """Give the largest groups of rejects."""
-        return self._table("rejects", source=source, reason=reason)
+        return self._table("rejects", source=source, reason=reason, limit=limit)
 
     def last(self, series: str | None = None, *, match: str | None = None) -> T:
         """Give the newest values, with a row for each series and point."""
@@ -72,11 +74,11 @@ class _Reads[T, S]:
 
     def history(
         self, series: str, from_: Time | None = None, to: Time | None = None, *, point: str | None = None,
-        kind: Literal["trades", "quotes"] | None = None, with_quotes: bool = False,
+        kind: Literal["trades", "quotes"] | None = None, with_quotes: bool = False, limit: int | None = None,
     ) -> T:  # fmt: skip
-        """Give every tick of a span, through as many pages as it takes."""
+        """Give every tick of a span, through as many pages as it takes. With `limit`, only the first so many."""
         span = {"series": series, "from_": from_, "to": to, "point": point}
-        return self._table("history", **span, kind=kind, with_quotes=with_quotes, limit=_PAGE_ROWS)
+        return self._table("history", **span, kind=kind, with_quotes=with_quotes, limit=limit)
 
     def candles(
         self, series: str | None = None, interval: str = "1m", from_: Time | None = None, to: Time | None = None, *,
@@ -91,15 +93,29 @@ class _Reads[T, S]:
         """Give this session's leaders."""
         return self._table("movers", match=match, by=by, limit=limit)
 
-    def status(self) -> S:
+    def status(self, *, trend: int = 0) -> S:
+        """Give the counts, the lanes and the sources. `trend` adds so many of the last seconds."""
+        return self._object("status", trend=trend)
+
+    def fleet(self) -> S:
+        """Give the instances, and each one's share."""
+        return self._object("fleet")
+
+    def whoami(self) -> S:
+        """Give the party that this client is confined to, if any."""
+        return self._object("whoami")
+
+    def _object(self, name: str, **parameters: Any) -> S:
         raise NotImplementedError
 
     def _table(self, name: str, **parameters: Any) -> T:
         raise NotImplementedError
 
     def _fetch(self, name: str, parameters: dict[str, Any]) -> Table:
-        pages = list(tables(self._daemon, name, parameters, self.timeout))
-        gaps = list({json.dumps(gap): gap for _, found in pages for gap in found}.values())
+        is_whole = name == "history" and parameters["limit"] is None
+        found = tables(self._daemon, name, parameters | {"limit": _PAGE_ROWS} if is_whole else parameters, self.timeout)
+        pages = list(found) if is_whole else [next(found)]
+        gaps = list({json.dumps(gap): gap for _, own in pages for gap in own}.values())
         if gaps:
             warnings.warn(GapWarning(gaps, "; ".join(map(api.describe_gap, gaps[:3]))), stacklevel=4)
         return pa.concat_tables(table for table, _ in pages).replace_schema_metadata({"gaps": json.dumps(gaps)})
@@ -111,8 +127,8 @@ class Client(_Reads[Table, dict[str, Any]]):
     A span with gaps warns with a GapWarning, and lists them as JSON under `gaps` in the schema's metadata.
     """
 
-    def status(self) -> dict[str, Any]:
-        found: dict[str, Any] = api.get_json(self._daemon, "status")
+    def _object(self, name: str, **parameters: Any) -> dict[str, Any]:
+        found: dict[str, Any] = api.get_json(self._daemon, name, **parameters)
         return found
 
     def _table(self, name: str, **parameters: Any) -> Table:
@@ -122,8 +138,8 @@ class Client(_Reads[Table, dict[str, Any]]):
 class AsyncClient(_Reads[Awaitable[Table], Awaitable[dict[str, Any]]]):
     """The same reads as Client's, to be awaited."""
 
-    def status(self) -> Awaitable[dict[str, Any]]:
-        return asyncio.to_thread(api.get_json, self._daemon, "status")
+    def _object(self, name: str, **parameters: Any) -> Awaitable[dict[str, Any]]:
+        return asyncio.to_thread(api.get_json, self._daemon, name, **parameters)
 
     def _table(self, name: str, **parameters: Any) -> Awaitable[Table]:
         return asyncio.to_thread(self._fetch, name, parameters)

@@ -27,7 +27,8 @@ def copy(settings: Settings) -> None:
             lambda: not ledger.others(connection, ledger.Identity("", 0)),
         )
     if not has_moved:
-        raise TicklaneError("The ticks so far are copied. Stop every daemon, and run this again to switch over.")
+        click.echo("The ticks so far are copied. Stop every daemon, and run this again to switch over.")
+        return
     click.echo(
         f"Checked {bar.tasks[0].completed:,.0f} ticks, which are now in ClickHouse. Start with this --ticks-store."
     )

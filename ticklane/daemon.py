@@ -136,7 +136,11 @@ class Daemon:
             safe = await asyncio.to_thread(pipeline.stop, fenced=is_fenced)
         if not safe and not self._failure:
             raise TicklaneError("Some ticks could be neither stored nor spilled. The next start records their gap.")
-        log.info("Stopped after %(received)d ticks: %(stored)d stored, %(pending)d pending", pipeline.engine.counts())
+        counts = pipeline.engine.counts()
+        fates = (
+            f"{count} {fate}" for fate, count in counts.items() if fate != "received" and (count or fate == "stored")
+        )
+        log.info("Stopped after %d ticks: %s", counts["received"], ", ".join(fates))
 
     async def _ends_within(self, seconds: float) -> bool:
         with contextlib.suppress(TimeoutError):

@@ -69,7 +69,7 @@ def export(daemon: api.Endpoint, match: str, target: str, span: dict[str, Any]) 
                 names = {"source": pa.repeat(source, len(table)), "symbol": pa.repeat(symbol, len(table))}
                 write(pa.table(names | dict(zip(table.column_names, table.columns, strict=True))))
                 for text in sorted(
-                    {f"{gap['source'] or 'all'}:{gap['symbol'] or '*'}: {api.describe_gap(gap)}" for gap in gaps} - said
+                    {f"{gap['source'] or '*'}:{gap['symbol'] or '*'}: {api.describe_gap(gap)}" for gap in gaps} - said
                 ):
                     said.add(text)
                     console.print(text, markup=False, highlight=False, soft_wrap=True)

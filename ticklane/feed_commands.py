@@ -15,7 +15,7 @@ from lanes.units import SECOND, duration_ns
 from ticklane import api
 from ticklane.errors import TicklaneError
 from ticklane.options import Load, command, listing, main, subcommand
-from ticklane.read_commands import json_option, span_options
+from ticklane.read_commands import json_option, limit_option, span_options
 
 
 def _source(_: object, __: object, name: str | None) -> str | None:
@@ -25,7 +25,10 @@ def _source(_: object, __: object, name: str | None) -> str | None:
 
 
 def _speed(_: object, __: object, text: str) -> float | None:
-    return None if text == "max" else click.FloatRange(1e-6, 1e9)(text.removesuffix("x"))
+    try:
+        return None if text == "max" else click.FloatRange(1e-6, 1e9)(text.removesuffix("x"))
+    except click.BadParameter:
+        raise click.BadParameter("write a multiple of real time, such as 10, or max") from None
 
 
 def _seconds(_: object, __: object, text: str) -> float:
@@ -95,10 +98,12 @@ def _ask(load: Load, method: str, *arguments: object) -> Any:
     return with_intake(load(), lambda intake: getattr(intake, method)(*arguments), claim=False)
 
 
-def _print(names: list[str], rows: list[list[Any]], as_json: bool) -> None:
+def _print(names: list[str], rows: list[list[Any]], json_key: str) -> None:
     from ticklane import terminal
 
-    terminal.print_rows(names, rows, [name != "count" for name in names], as_json=as_json)
+    terminal.print_rows(
+        names, rows, [name not in ("count", *api.TIMES) for name in names], json_key=json_key, times=api.TIMES
+    )
 
 
 @listing
@@ -108,7 +113,7 @@ def map_(load: Load, source: str | None, as_json: bool) -> None:
     """Show how each source's symbols are mapped to the firm's own."""
     found = _ask(load, "mapping").items()
     rows = [[name, *pair] for name, own in found if source in (None, name) for pair in own.items()]
-    _print(["source", "symbol", "target"], rows, as_json)
+    _print(["source", "symbol", "target"], rows, "map" * as_json)
 
 
 def _edit(load: Load, source: str, changes: dict[str, str | None]) -> None:
@@ -163,14 +168,15 @@ _why = click.option("--reason", metavar="TEXT", help="Only those whose reason ha
 @listing
 @_which
 @_why
+@limit_option
 @json_option
-def rejects(load: Load, source: str | None, reason: str | None, as_json: bool) -> None:
+def rejects(load: Load, source: str | None, reason: str | None, limit: int | None, as_json: bool) -> None:
     """Show what could not be read, by source and reason, with the newest of each."""
     rows = [
-        [one.source, one.reason, one.count, api.iso(one.first), api.iso(one.last), one.position, one.example]
+        [one.source, one.reason, one.count, one.first, one.last, one.position, one.example]
         for one in _ask(load, "reject_groups", source, reason)
     ]
-    _print(["source", "reason", "count", "first", "last", "position", "example"], rows, as_json)
+    _print(["source", "reason", "count", "first", "last", "position", "example"], rows[:limit], "rejects" * as_json)
 
 
 @subcommand(rejects, "replay")

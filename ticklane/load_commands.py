@@ -11,7 +11,7 @@ from feeds.files.layouts import LAYOUTS
 from lanes.choices import Choices
 from ticklane.errors import TicklaneError
 from ticklane.options import Load, command, subcommand
-from ticklane.read_commands import series
+from ticklane.read_commands import json_option, limit_option, series
 from ticklane.settings import Watch
 
 _WATCH_ONLY = ("match", "quiet", "delete_after")
@@ -87,16 +87,20 @@ def load(load: Load, paths: tuple[Path, ...], dry_run: bool, watch: str | None, 
 
 @command
 @click.option("--source", help="Only the files of this source.")
-@click.option("--json", "as_json", is_flag=True, help="Print each as a line of JSON.")
-def files(load: Load, source: str | None, as_json: bool) -> None:
+@limit_option
+@json_option
+def files(load: Load, source: str | None, limit: int | None, as_json: bool) -> None:
     """List the files that have been loaded or are being watched, with their state."""
     from ticklane import terminal
     from ticklane.intakes import with_intake
 
     names = ["source", "path", "state", "rows", "stored", "passed", "rejected", "reason"]
+    names += ["size", "modified_ns", "updated_ns"] * as_json
     entries = with_intake(load(), lambda intake: intake.entries(source), claim=False)
-    rows = [[getattr(entry, name) for name in names] for entry in entries]
-    terminal.print_rows(names, rows, [name in ("source", "path", "reason") for name in names], as_json=as_json)
+    rows = [[getattr(entry, name) for name in names] for entry in entries[:limit]]
+    terminal.print_rows(
+        names, rows, [name in ("source", "path", "reason") for name in names], json_key="files" * as_json
+    )
 
 
 @subcommand(series, "import")

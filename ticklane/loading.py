@@ -99,13 +99,14 @@ class _Report:
         shares = Counter(file.path for file in files)
         self._sizes = {file: file.path.stat().st_size / shares[file.path] + 10_000 for file in files}
         self._progress, self._noun, self._done = progress, noun, dict[File, float]()
-        self._task = progress.add_task("Loading", total=sum(self._sizes.values()), rows=0, rate=0)
+        self._task = progress.add_task("reading", total=sum(self._sizes.values()))
         self._started, self._rows = time.monotonic(), 0
 
     def advance(self, file: File, share: float, rows: int) -> None:
         step, self._done[file], self._rows = share - self._done.get(file, 0), share, self._rows + rows
         rate = self._rows / (time.monotonic() - self._started)
-        self._progress.update(self._task, advance=step * self._sizes.get(file, 0), rows=self._rows, rate=rate)
+        counters = f"{self._rows:,} rows  {rate:,.0f}/s" if self._rows else None
+        self._progress.update(self._task, advance=step * self._sizes.get(file, 0), description=counters)
 
     def done(self, result: Result) -> None:
         self.advance(result.file, 1, 0)
@@ -117,14 +118,17 @@ class _Report:
             for line in lines:
                 self._progress.console.print(terminal.cell(line, "red" if is_refused else "yellow"), soft_wrap=True)
         elif len(self._sizes) <= _QUIET_FILES:
-            Console().print(terminal.cell(lines[0]), soft_wrap=True)
+            # Where both go to the terminal, only the bar's own console can write above the bar.
+            console = Console()
+            console = self._progress.console if console.is_terminal and not self._progress.disable else console
+            console.print(terminal.cell(lines[0]), soft_wrap=True)
 
 
 def load(settings: Settings, paths: Sequence[Path], choices: Choices) -> None:
     choices = prepare(settings, choices)
     files, failed = unpack(_find(paths), choices.source)
     console, noun, started = Console(stderr=True), "bars" if choices.candles else "ticks", time.monotonic()
-    counters = TextColumn("{task.fields[rows]:,} rows  {task.fields[rate]:,.0f}/s")
+    counters = TextColumn("{task.description}")
     columns = (BarColumn(), TaskProgressColumn(), counters, TimeRemainingColumn())
     with Progress(*columns, console=console, disable=not console.is_terminal, transient=True) as progress:
         report, table = _Report(files, progress, noun), new_table(settings)

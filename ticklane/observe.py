@@ -14,21 +14,27 @@ from ticklane.errors import TicklaneError
 from ticklane.settings import Settings, mask
 
 
-def status(settings: Settings, *, watch: bool, as_json: bool, of_fleet: bool) -> None:
+def status(settings: Settings, *, watch: bool, as_json: bool, of_fleet: bool, name: str | None) -> None:
     ask = functools.partial(api.get_json, locate.daemon(settings), "fleet" if of_fleet else "status")
+    if name and not of_fleet and (found := ask()["name"]) != name:
+        raise TicklaneError(f"This is the daemon {found}. To reach {name}, pass its --data or --http.")
     if as_json:
         print(json.dumps(ask()), flush=True)
         while watch:
             time.sleep(1)
             print(json.dumps(ask()), flush=True)
         return
+    from rich.console import Console
     from rich.live import Live
 
     from ticklane import terminal
 
     view = terminal.fleet_view if of_fleet else terminal.status_view
+    if not watch:
+        Console().print(view(ask()))
+        return
     with Live(view(ask()), auto_refresh=False) as screen, contextlib.suppress(KeyboardInterrupt):
-        while watch:
+        while True:
             screen.refresh()
             time.sleep(1)
             try:

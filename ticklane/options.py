@@ -81,6 +81,7 @@ command = subcommand(main)
 
 def listing(function: Callable[..., None]) -> click.Group:
     """Add a command that lists things, and that has others below it."""
-    main.add_command(group := _WithDefault(function.__name__.rstrip("_"), help=function.__doc__))
+    epilog = "With no COMMAND it runs list, whose --help has the options."
+    main.add_command(group := _WithDefault(function.__name__.rstrip("_"), help=function.__doc__, epilog=epilog))
     subcommand(group, "list")(function)
     return group

@@ -18,6 +18,7 @@ type Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 _SHOWN_ROWS = 10
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the reply as JSON, a line for each page.")
+limit_option = click.option("--limit", type=click.IntRange(1), help="Only so many.")
 _point = click.option("--point", help="One point of a curve.")
 _kind = click.option("--kind", type=click.Choice(["trades", "quotes"]))
 
@@ -35,14 +36,11 @@ def _named(series: str) -> dict[str, Any]:
 
 def _print_table(text: str) -> None:
     """Print CSV for a person: with readable times, and without the columns that are empty."""
-    from rich.console import Console
-
     from ticklane import terminal
 
     header, *rows = csv.reader(io.StringIO(text))
     used = [at for at in range(len(header)) if not rows or any(row[at] for row in rows)]
-    cells = ([api.iso(int(row[at])) if row[at] and header[at] in api.TIMES else row[at] for at in used] for row in rows)
-    Console().print(terminal.table([header[at] for at in used], cells))
+    terminal.print_table([header[at] for at in used], ([row[at] for at in used] for row in rows), times=api.TIMES)
 
 
 def _show(load: Load, name: str, *, as_json: bool, most: int | None = None, **parameters: Any) -> None:
@@ -69,6 +67,7 @@ def _show(load: Load, name: str, *, as_json: bool, most: int | None = None, **pa
 @listing
 @click.argument("match", default="*")
 @click.option("--search", metavar="TEXT", help="Only those with this text in their name or description.")
+@limit_option
 @json_option
 def series(load: Load, **options: Any) -> None:
     """List the series that MATCH a pattern such as 'binance:*'."""
@@ -99,7 +98,7 @@ def asof(load: Load, series: str, **options: Any) -> None:
 @_point
 @_kind
 @click.option("--with-quotes", is_flag=True, help="Give trades, each with the quote in force.")
-@click.option("--limit", "most", type=int, help="Only the first so many.")
+@click.option("--limit", "most", type=click.IntRange(1), help="Only the first so many, up to 250,000.")
 @json_option
 def history(load: Load, **options: Any) -> None:
     """Show the ticks of a SERIES."""
@@ -133,6 +132,7 @@ def movers(load: Load, **options: Any) -> None:
 @command
 @click.argument("series", required=False)
 @span_options()
+@limit_option
 @json_option
 def gaps(load: Load, **options: Any) -> None:
     """Show the newest gaps, of one SERIES or of all."""

@@ -59,7 +59,7 @@ def _read[T](key: str, reader: Callable[[str], T], text: str) -> T:
 
 def _address(text: str) -> tuple[str, int]:
     host, _, port = text.rpartition(":")
-    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
         raise ValueError(f"{text!r} is not HOST:PORT, for example 127.0.0.1:8700")
     return host.strip("[]"), int(port)
 
@@ -270,6 +270,8 @@ def _tables(keys: dict[str, Any], kind: str) -> dict[str, dict[str, Any]]:
 def parse(text: str, overrides: Mapping[str, object] | None = None) -> Settings:
     """Read and check the text of a settings file."""
     keys = tomllib.loads(text) | dict(overrides or {})
+    if isinstance(http := keys.get("http"), str):
+        keys["http"] = http.removeprefix("http://").rstrip("/")
     classes, sources = _tables(keys, "class"), _tables(keys, "source")
     watches, derived = keys.pop("watch", []), _convert(keys.pop("derived", {}), dict[str, Any], "derived.")
     derived = {name: {"price": one} if isinstance(one, str) else one for name, one in derived.items()}

@@ -4,7 +4,7 @@ import csv
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from rich import box
@@ -13,8 +13,10 @@ from rich.table import Table
 from rich.text import Text
 
 from lanes.names import FORMULA
+from ticklane import api
 
 _STATE_STYLES = {"live": "green", "catching_up": "yellow", "shedding": "bold red"}
+_GAP = 3
 
 
 def cell(value: object, style: str = "") -> Text:
@@ -34,15 +36,43 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, left: int
     return result
 
 
-def print_rows(
-    names: Sequence[str], rows: Iterable[Sequence[object]], texts: Sequence[bool], *, as_json: bool = False
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1, times: Collection[str] = ()
 ) -> None:
-    """Print a table on a terminal, and CSV into a pipe. `texts` flags the columns that a spreadsheet must not run."""
-    if as_json:
-        sys.stdout.writelines(f"{json.dumps(dict(zip(names, row, strict=True)))}\n" for row in rows)
+    """Spell the `times` out. Columns that do not fit go on in a table below, beside the first one again."""
+
+    def spell(header: str, value: Any) -> Text:
+        return cell(api.iso(int(value)) if header in times and value != "" else value)
+
+    cells, console = [list(map(spell, headers, row, strict=True)) for row in rows], Console()
+    widths = [max([len(header), *(row[at].cell_len for row in cells)]) + _GAP for at, header in enumerate(headers)]
+    groups = [[0]]
+    for at in range(1, len(headers)):
+        if groups[-1][1:] and sum(widths[shown] for shown in [*groups[-1], at]) - _GAP > console.width:
+            groups.append([0])
+        groups[-1].append(at)
+    for group in groups:
+        some = ([row[at] for at in group] for row in cells)
+        console.print(*[""] * (group is not groups[0]), table([headers[at] for at in group], some, left=left))
+
+
+def print_rows(
+    names: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    texts: Sequence[bool],
+    *,
+    json_key: str = "",
+    times: Collection[str] = (),
+) -> None:
+    """Print a table on a terminal, and CSV into a pipe, or else JSON as the reads give it.
+
+    `texts` flags the columns that a spreadsheet must not run.
+    """
+    if json_key:
+        print(json.dumps({json_key: [dict(zip(names, row, strict=True)) for row in rows]}))
         return
     if sys.stdout.isatty():
-        Console().print(table(names, rows, left=len(names)))
+        print_table(names, rows, left=len(names), times=times)
         return
     output = csv.writer(sys.stdout, lineterminator="\n")
     output.writerow(names)
@@ -53,7 +83,7 @@ def print_rows(
 
 
 def _ms(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f} ms" if abs(value) < 10_000 else f"{value / 1000:,.0f} s"
+    return "" if value is None else f"{value:z,.0f} ms" if abs(value) < 10_000 else f"{value / 1000:,.0f} s"
 
 
 def _lane_row(lane: dict[str, Any]) -> list[object]:
