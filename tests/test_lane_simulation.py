@@ -30,6 +30,8 @@ POLICY = (
 class FaultySink:
     """Keeps ticks in a list. Each tick's size is its serial number, and a price of 13 is refused."""
 
+    rows_max = 40
+
     def __init__(self):
         self.rows, self.ledger, self.fault, self.staged, self.committed = [], [], None, None, False
 
