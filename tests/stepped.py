@@ -23,7 +23,7 @@ from store.retention import Retention
 from store.spill import Spill
 from store.spiller import Spiller
 from store.ticks import Removal
-from store.timescale import TimescaleSink
+from store.transactions import StoreSink
 from store.writer import Writer
 from tests.rig import ticks_store
 from tests.support import NOW, Reader, make_engine
@@ -39,7 +39,7 @@ class Stepped:
             url, ledger.Identity("main", time.time_ns()), engine, ticks_url=ticks_store(url)
         )
         self.reader, spill = Reader(engine), Spill(folder, engine, limit_bytes=10**9)
-        self.sink = TimescaleSink(database, engine, 0, spilled_ns=0)
+        self.sink = StoreSink(database, engine, 0, spilled_ns=0)
         self.writer = Writer(engine, lane, self.sink, spill, time.time_ns)
         self.spiller = Spiller(engine, lane, spill, lambda _: True)
         self.keeper = Keeper(database, engine, lambda: 0, engine.table.remap)

@@ -182,8 +182,8 @@ def test_a_lane_that_is_stuck_holds_up_no_other(daemon, wire, store):
 
 def test_a_thread_that_dies_takes_the_process_down_and_its_ticks_are_kept(daemon, wire, tmp_path, store):
     program = tmp_path / "faulty"
-    fault = "store.timescale.TimescaleSink.stage = lambda *_, **__: 1 / 0"
-    program.write_text(f"#!{sys.executable}\nimport store.timescale, ticklane.cli\n{fault}\nticklane.cli.main()")
+    fault = "store.transactions.StoreSink.stage = lambda *_, **__: 1 / 0"
+    program.write_text(f"#!{sys.executable}\nimport store.transactions, ticklane.cli\n{fault}\nticklane.cli.main()")
     program.chmod(0o755)
     running = daemon(program=program)
     wire.publish(numbered(0, 10))

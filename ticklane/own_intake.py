@@ -16,7 +16,7 @@ from store.errors import StoreAwayError, StoreRefusedError
 from store.intake import LocalIntake, Storing
 from store.ledger import Identity
 from store.spill import Spill
-from store.timescale import TimescaleSink
+from store.transactions import StoreSink
 from store.writer import Writer
 from ticklane import decoding
 from ticklane.errors import TicklaneError
@@ -49,9 +49,7 @@ def _writing(
     try:
         with Session(database, "load").use(patient=True), tempfile.TemporaryDirectory() as nothing:
             spill = Spill(Path(nothing), engine, limit_bytes=0)
-        sinks = [
-            TimescaleSink(database, engine, lane.number, spilled_ns=spill.recovered_until_ns) for lane in engine.lanes
-        ]
+        sinks = [StoreSink(database, engine, lane.number, spilled_ns=spill.recovered_until_ns) for lane in engine.lanes]
         writers = [Writer(engine, lane, sinks[lane.number], spill, time.time_ns) for lane in engine.lanes]
         for writer in writers:
             threads.append(threading.Thread(target=functools.partial(write, writer), daemon=True))

@@ -32,7 +32,7 @@ from store.porter import Porter
 from store.retention import Retention
 from store.spill import Spill
 from store.spiller import Spiller
-from store.timescale import TimescaleSink
+from store.transactions import StoreSink
 from store.writer import Writer
 from ticklane import checkpoint, decoding
 from ticklane.rules_of_access import Following
@@ -68,7 +68,7 @@ class Pipeline:
         fleet.is_decided.clear()
         self.spill = spill = Spill(settings.folder / "spill", engine, limit_bytes=settings.spill_limit_bytes)
         self.sinks = [
-            TimescaleSink(database, engine, lane.number, spilled_ns=spill.recovered_until_ns) for lane in engine.lanes
+            StoreSink(database, engine, lane.number, spilled_ns=spill.recovered_until_ns) for lane in engine.lanes
         ]
         self.writers = [Writer(engine, lane, self.sinks[lane.number], spill, time.time_ns) for lane in engine.lanes]
         self._spillers = [Spiller(engine, lane, spill, self.writers[lane.number].is_stalled) for lane in engine.lanes]

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 import numpy as np
-import orjson
-import psycopg
 
 from lanes.bars import Bars
 from lanes.duplicates import Written, firsts
@@ -19,33 +17,30 @@ from lanes.loading import Load, Revisions
 from lanes.notes import Gap
 from lanes.share import void
 from lanes.table import STORE_CANDLES, TableFullError
-from lanes.tick import LATEST, NEVER, Reject, Ticks, plain_fields
+from lanes.tick import LATEST, NEVER, Reject, Ticks
 from lanes.units import DAY
 from store import catalogue, fleet, imported, leases, ledger, letters, loads, notes, twins
 from store.candler import Candler
-from store.copy import Encoder
+from store.copier import Copier, RowRefusedError
 from store.database import Database, Session
 from store.errors import StoreAwayError
 from store.inserts import Inserter
 from store.levels import Roller
 from store.rejects import revise, save_rejects
-from store.schema import TICKS, Connection, add_partitions, chunk_of, is_partitioned, may_compress
-from store.sink import BATCH_ROWS_MAX, FILES, INSERT_ROWS_MAX, REPLAY, SAVE_CANDLES, Outcome, days_of
+from store.schema import Connection
+from store.sink import BATCH_ROWS_MAX, FILES, INSERT_ROWS_MAX, REPLAY, SAVE_CANDLES, Outcome
 from store.ticks import Removal, Removed, remove
 
 log = logging.getLogger("ticklane")
 
 # The spans of this many batches are remembered, in case a failover undoes them.
 _SPANS = 1 << 16
-_MANY_ROWS = 20_000
 # Each insert makes a part in ClickHouse, which has to merge them.
 _INSERT_PAUSE_S = 0.15
 _DECISION_S = 10
-# Errors about a row: bad data, a broken constraint, or a trigger's exception.
-_ROW_ERRORS = (psycopg.DataError, psycopg.IntegrityError, psycopg.errors.RaiseException)
 
 
-class TimescaleSink:
+class StoreSink:
     """Owned by the lane's writer."""
 
     def __init__(self, database: Database, engine: Engine, lane: int, *, spilled_ns: int) -> None:
@@ -56,16 +51,12 @@ class TimescaleSink:
         self._table = engine.table
         self._lane = lane
         self._floor_ns = spilled_ns
-        self._encoder = Encoder(engine.table, BATCH_ROWS_MAX)
+        self._copier = Copier(engine.table, self.session.expect_reply)
         self._written = Written(engine.table.capacity)
         self._catalogued = np.zeros(engine.table.capacity, np.bool_)
         self._new_heads = np.empty(0, np.int32)
         self._spans = np.full((_SPANS, 2), (LATEST, NEVER))
         self._number = 0
-        self._partitions: set[int] | None = None
-        self._target = TICKS
-        self._chunks: dict[int, str | None] = {}
-        self._may_compress = True
         self._share = engine.lanes[lane].share
         self._suspects_rows = False
         self._candler = Candler(engine.table, engine.minutes, lane, self.session.expect_reply)
@@ -85,9 +76,8 @@ class TimescaleSink:
         with self.session.use() as connection:
             assert self._database.start
             self._floor_ns = max(self._floor_ns, self._database.start.newest_ns)
-            self._chunks, self._may_compress = {}, may_compress(connection)
+            self._copier.open(connection)
             self._candler.floor_ns = self._floor_ns
-            self._partitions = set() if not self._inserter and is_partitioned(connection) else None
             number = self._number or self._database.start.numbers[self._lane]
             settled = ledger.settle(connection, self._database.who, self._lane, number)
         self._on_commit() if settled.committed else self._candler.discard()
@@ -108,13 +98,12 @@ class TimescaleSink:
         try:
             with self.session.use() as connection:
                 return self._stage(connection, batch, foreign=foreign)
-        except _RowRefusedError:
+        except RowRefusedError:
             self._suspects_rows = True
         try:
             with self.session.use() as connection:
                 connection.execute("rollback")
-                if self._partitions:
-                    self._partitions.clear()
+                self._copier.open(connection)
                 return self._stage(connection, batch, foreign=foreign)
         finally:
             self._suspects_rows = False
@@ -228,10 +217,8 @@ class TimescaleSink:
     def _stage(self, connection: Connection, batch: Batch, *, foreign: bool) -> Outcome:
         ticks, times = batch.ticks, batch.ticks["time"]
         span = (int(times.min()), int(times.max())) if len(ticks) else None
-        if self._partitions is not None and (days := set(days_of(ticks).tolist()) - self._partitions):
-            add_partitions(connection, days)
-            self._partitions |= days
-        self._target = self._own_chunk(connection, span, len(ticks)) or TICKS
+        if not self._inserter:
+            self._copier.aim(connection, ticks, span)
         self._begin(connection, batch.input, batch.end, len(ticks), span, alone=foreign)
         if not self._may_write(connection, batch):
             # These ticks are read again, here or by another instance.
@@ -253,39 +240,26 @@ class TimescaleSink:
         self._new_heads = np.unique(heads[~self._catalogued[heads]])
         if len(self._new_heads):
             catalogue.save(connection, self._table, self._new_heads)
-        refused: dict[int, str] = {}
+        refused: dict[int, Reject] = {}
         rows = new & (self._table.slots["stores"][ticks["slot"]] != STORE_CANDLES)
         if self._inserter:
             self._inserter.write(connection, ticks if rows.all() else ticks.compress(rows))
         elif self._suspects_rows:
-            self._isolate(connection, ticks, np.flatnonzero(rows), refused)
+            refused = self._copier.isolate(connection, ticks, np.flatnonzero(rows))
         elif rows.any():
-            self._copy(connection, ticks if rows.all() else ticks.compress(rows))
+            self._copier.write(connection, ticks if rows.all() else ticks.compress(rows))
         new[list(refused)] = False
         kept, save = ticks if new.all() else ticks.compress(new), batch.input == SAVE_CANDLES
         at_once = foreign or batch.input in (FILES, REPLAY)
         self._unsaved = self._candler.stage(connection, kept, time.time_ns(), save=save, at_once=at_once)
         if batch.input == FILES:
             loads.mark(connection, self._share, batch.positions, new | sent, list(refused))
-        rejects = [self._reject(ticks[row], reason) for row, reason in refused.items()]
+        rejects = list(refused.values())
         if batch.gaps:
             notes.save_gaps(connection, list({gap.id: gap for gap in batch.gaps}.values()))
         if batch.rejects or rejects:
             save_rejects(connection, [*batch.rejects, *rejects])
         return Outcome(new | sent, rejects, int(np.count_nonzero(new & ~rows)))
-
-    def _own_chunk(self, connection: Connection, span: tuple[int, int] | None, count: int) -> str | None:
-        """Name the chunk that a batch lies within. Writing to it spares TimescaleDB the routing of each row.
-
-        An older day is only worth the look-up for many rows, and only safe where nothing can compress it meanwhile.
-        """
-        if self._inserter or self._partitions is not None or not span or (day := span[0] // DAY) != span[1] // DAY:
-            return None
-        if day != time.time_ns() // DAY and (count < _MANY_ROWS or self._may_compress):
-            return None
-        if not self._chunks.get(day):
-            self._chunks = dict(list(self._chunks.items())[-2:]) | {day: chunk_of(connection, day)}
-        return self._chunks[day]
 
     def _may_write(self, connection: Connection, batch: Batch) -> bool:
         if batch.lease and not leases.holds(connection, batch.lease):
@@ -301,34 +275,6 @@ class TimescaleSink:
             return None
         return firsts(twins.fetch_near(connection, self._table, suspects) if len(suspects) else suspects, ticks)
 
-    def _copy(self, connection: Connection, ticks: Ticks) -> None:
-        encoded = self._encoder.encode(ticks)
-        try:
-            with connection.cursor().copy(encoded.statement(self._target)) as copy:
-                copy.write(encoded.data)
-        except _ROW_ERRORS as error:
-            raise _RowRefusedError(error.diag.message_primary) from error
-
-    def _isolate(self, connection: Connection, ticks: Ticks, rows: np.ndarray, refused: dict[int, str]) -> None:
-        """Store the rows that the database takes, halving to find those that it does not."""
-        self.session.expect_reply()
-        try:
-            with connection.transaction():
-                self._copy(connection, ticks.take(rows))
-        except _RowRefusedError as error:
-            if len(rows) == 1:
-                refused[int(rows[0])] = f"the database refused the row: {error}"
-            else:
-                for half in np.array_split(rows, 2):
-                    self._isolate(connection, ticks, half, refused)
-
-    def _reject(self, tick: np.void, reason: str) -> Reject:
-        name = self._table.names[tick["slot"]]
-        source, _, symbol = name.series.partition(":")
-        return Reject(
-            int(tick["arrival"]), source, reason, orjson.dumps(plain_fields(tick, symbol, name.point)), format="ticks"
-        )
-
     def _record_undone(self, first: int, last: int) -> None:
         """Record the gap that batches leave when the store has lost them after their commit."""
         self._catalogued[:] = False
@@ -340,7 +286,3 @@ class TimescaleSink:
         if from_ns <= to_ns:
             log.error("The store has lost batches that it had committed, as after a failover to a lagging replica")
             self._engine.notes.add_gap(Gap(from_ns, to_ns + 1, "store_lost"))
-
-
-class _RowRefusedError(Exception):
-    """The database refuses some row of a COPY."""
