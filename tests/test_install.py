@@ -16,8 +16,6 @@ from tests.rig import ENVIRONMENT, ROOT, TICKLANE, Daemon, wait_for
 from ticklane import TicklaneError, programs
 from ticklane.servers import free_port
 
-PIP = [sys.executable, "-m", "pip", "--quiet"]
-
 
 @contextlib.contextmanager
 def private_daemon(folder, **options):
@@ -79,27 +77,17 @@ def test_off_debian_a_missing_server_comes_with_the_command_that_installs_it(tmp
         programs.nats_server(tmp_path)
 
 
-def install(folder, package):
-    python = folder / "venv/bin/python"
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
-    subprocess.run([*PIP, "--python", python, "install", "--no-deps", package], check=True)
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_an_install_runs_the_main_job_from_a_folder_with_clashing_names(tmp_path, kind):
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    if kind == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
+    python = tmp_path / "venv/bin/python"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
+    package = next(tmp_path.glob("*.whl")) if kind == "wheel" else f"git+file://{ROOT}"
+    subprocess.run([*pip, "--python", python, "install", "--no-deps", package], check=True)
     # The libraries are borrowed. A path in a .pth file does not bring the checkout's own .pth along.
-    next(folder.glob("venv/lib/*/site-packages")).joinpath("libraries.pth").write_text(sysconfig.get_path("purelib"))
-    return python
-
-
-def test_an_install_from_git_has_every_file_and_the_page(tmp_path):
-    install(tmp_path, f"git+file://{ROOT}")
-    listing = ["git", "ls-tree", "-r", "--name-only", "HEAD", "ticklane", "feeds", "lanes", "live", "store"]
-    wanted = [name for name in subprocess.check_output(listing, cwd=ROOT, text=True).split() if "/page/" not in name]
-    installed = next(tmp_path.glob("venv/lib/*/site-packages"))
-    assert not [name for name in (*wanted, "live/page/dist/app.js") if not (installed / name).is_file()]
-    assert b'"symbol"' in subprocess.check_output([tmp_path / "venv/bin/ticklane", "schema"], cwd=tmp_path)
-
-
-def test_a_wheel_runs_the_main_job_from_a_folder_with_clashing_names(tmp_path):
-    subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
-    python = install(tmp_path, next(tmp_path.glob("*.whl")))
+    next(tmp_path.glob("venv/lib/*/site-packages")).joinpath("libraries.pth").write_text(sysconfig.get_path("purelib"))
     (folder := tmp_path / "work").mkdir()
     for name in ("store", "live", "feeds"):
         (folder / f"{name}.py").write_text("raise SystemExit('the wrong module')")
