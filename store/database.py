@@ -5,6 +5,7 @@ import os
 import socket
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -135,6 +136,8 @@ class Session:
         except psycopg.Error as error:
             self.problem = "it did not answer in time" if self._was_cut else " ".join(str(error).split())
             self.close()
+            # A failed connection is left in a cycle, and those would pile up through an outage.
+            traceback.clear_frames(error.__traceback__)
             raise StoreAwayError(self.problem) from error
         finally:
             self._deadline = None

@@ -1,6 +1,7 @@
 """Keeps a long-running process small and quick to switch threads."""
 
 import contextlib
+import ctypes
 import sys
 from collections.abc import Iterator
 
@@ -8,6 +9,7 @@ import pyarrow
 
 # A thread that comes back from a kernel or a socket waits this long for the GIL. Python's default is 5 ms.
 _SWITCH_INTERVAL_S = 0.0005
+_M_ARENA_MAX = -8
 
 
 class _NoPandas:
@@ -28,6 +30,8 @@ def _without_pandas() -> Iterator[None]:
 
 
 def start() -> None:
+    # With a heap for each thread, each would keep its own largest batches.
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     # Arrow's own allocator keeps what a burst has used.
     pyarrow.set_memory_pool(pyarrow.system_memory_pool())
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
