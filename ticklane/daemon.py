@@ -113,6 +113,7 @@ class Daemon:
         await asyncio.to_thread(warm_up)
         notice.cancel()
         # The collector would otherwise walk numba's objects again and again, with every thread stopped.
+        gc.collect()
         gc.freeze()
 
     async def _flow(self, pipeline: Pipeline, serving: Serving, coordinator: Coordinator) -> None:
