@@ -29,9 +29,12 @@ def _without_pandas() -> Iterator[None]:
         sys.meta_path.remove(finder)
 
 
-def start() -> None:
-    # With a heap for each thread, each would keep its own largest batches.
+def share_one_heap() -> None:
+    """With a heap for each thread, each keeps its own largest batches."""
     ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def start() -> None:
     # Arrow's own allocator keeps what a burst has used.
     pyarrow.set_memory_pool(pyarrow.system_memory_pool())
     sys.setswitchinterval(_SWITCH_INTERVAL_S)

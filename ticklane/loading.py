@@ -42,6 +42,7 @@ def prepare[T: Choices](settings: Settings, choices: T) -> T:
         check_choices(choices)
     except ValueError as error:
         raise TicklaneError(str(error)) from None
+    lean.share_one_heap()
     lean.start()
     gc.freeze()
     # Live ticks go first.
