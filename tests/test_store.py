@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from feeds.rows import FIELDS
+from lanes.names import series_id
 from lanes.units import DAY, MS
 from store import rejects, schema
 from store.clickhouse_table import Client, parse
@@ -188,3 +189,25 @@ def test_rejects_past_the_bound_leave_a_gap_with_their_count(store, bench, monke
     running.retention.enforce(NOW)
     assert rig.sql(store, "select count(*) from ticklane.rejects") == [(2,)]
     assert rig.sql(store, "select reason, source, count from ticklane.gaps") == [("rejects_full", "x", 3)]
+
+
+def test_a_store_of_the_first_release_opens_whole(either, bench, monkeypatch):
+    with psycopg.connect(either, autocommit=True) as connection, monkeypatch.context() as patch:
+        patch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:2])
+        patch.setattr(schema.views, "define", bool)
+        schema.migrate(connection)
+        if schema.is_partitioned(connection):
+            schema.add_partitions(connection, {0})
+        connection.execute(
+            f"""insert into ticklane_private.series (id, source, symbol, class, subject)
+                values ({(identity := series_id("x:A"))}, 'x', 'A', 'default', 'live.default.x.A');
+            insert into ticklane_private.ticks (time, nanos, series, arrival, price)
+                values (to_timestamp(60), 7, {identity}, 1, 2.5);
+            insert into ticklane_private.minutes (series, point, start_ns, trade_close, trade_count)
+                values ({identity}, '', 60e9, 2.5, 1);
+            insert into ticklane_private.gaps values (1, 10, 20, 'crash', 'x', null, null)"""
+        )
+    assert bench(either).write(trades(2)) == {"stored": 2}
+    assert stored(either) == [{"symbol": "A", "time": 60 * 10**9 + 7, "price": 2.5}, *trades(2)]
+    assert rig.sql(either, "select close, count from ticklane.candles where time_ns = 60e9") == [(2.5, 1)]
+    assert rig.sql(either, "select from_ns, to_ns, reason from ticklane.gaps") == [(10, 20, "crash")]
